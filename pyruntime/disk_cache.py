@@ -1,0 +1,81 @@
+"""Bytes that are slow to make, kept between processes.
+
+An entry is a checksum and its data, under the hash of everything that the data depends on. It
+appears whole or not at all, so processes can share the folder without locks. The cache only ever
+saves time: a damaged entry is a miss, and a folder that cannot be written costs one warning.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+logger = logging.getLogger("pyruntime.cache")
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("PYRUNTIME_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "pyruntime")
+
+
+def key(*parts: bytes | memoryview | str) -> str:
+    """The name of the entry whose data depends on `parts` and on nothing else."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return digest.hexdigest()
+
+
+def load(name: str) -> bytes | None:
+    try:
+        with open(folder() / name, "rb") as file:
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    return data if checksum == _checksum(name, data) else None
+
+
+def store(name: str, data: bytes) -> None:
+    path = folder() / name
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # engines are code
+        write_atomically(path, _checksum(name, data), data)
+    except OSError as error:
+        _warn_once(path.parent, error.strerror)
+
+
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """The entry `name`, which is made and stored if it is absent or damaged."""
+    data = load(name)
+    if data is None:
+        data = make()
+        store(name, data)
+    return data
+
+
+def write_atomically(path: Path, *pieces: bytes) -> None:
+    """Replace `path`. A reader finds the old file or the new one, also after a failure."""
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(pieces)
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    return bytes.fromhex(key(name, data))
+
+
+@functools.cache
+def _warn_once(place: Path, reason: str | None) -> None:
+    logger.warning("cannot cache in %s (%s): set PYRUNTIME_CACHE_DIR", place, reason)

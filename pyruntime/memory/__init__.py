@@ -1,0 +1,1 @@
+"""Streams, device and pinned pools, buffers, and the DLPack and Torch bridges."""

@@ -1,0 +1,129 @@
+"""Keeps objects alive for as long as queued GPU work may touch them.
+
+No thread watches the GPU: a later call into this module lets go of whatever has finished.
+"""
+
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+from pyruntime.memory.cuda import cupy
+
+_CAPTURE_IMPLICIT = 906  # cudaErrorStreamCaptureImplicit
+_SHARING_AN_EVENT = 32
+
+_lock = threading.RLock()  # re-entrant: a finalizer that runs under it may itself hold something
+_sweeping = threading.Lock()
+# (event, objects) in stream order for each (GPU, stream), so a busy stream delays no other.
+_queues: dict[tuple[int, int], deque[tuple[Any, object]]] = defaultdict(deque)
+# By GPU. Making and destroying an event costs more than the rest of a hold.
+_spare_events: dict[int, list[Any]] = defaultdict(list)
+# (GPU, stream, object) of each ended lease or small hold that has no event yet.
+_returned: deque[tuple[int, Any, object]] = deque()
+
+
+def hold(stream: Any, *objects: object) -> Any:
+    """Keep `objects` until the work now queued on `stream` has ended; return that event.
+
+    The stream belongs to the current GPU, and is not capturing.
+    """
+    keep(stream, objects)
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def keep(stream: Any, objects: object) -> None:
+    """`hold`, for a caller that needs no event."""
+    with _lock:
+        _sweep()
+        _enqueue(cupy.cuda.runtime.getDevice(), stream, objects)
+
+
+def keep_for_a_while(*objects: object) -> None:
+    """Keep small objects for the current stream's work. Many calls share the cost of one event."""
+    stream = cupy.cuda.get_current_stream()
+    if is_capturing(stream):
+        return
+    _returned.append((cupy.cuda.runtime.getDevice(), stream, objects))
+    if len(_returned) >= _SHARING_AN_EVENT:
+        release_finished()
+
+
+def release_finished(wait: bool = False) -> None:
+    """Let go of everything whose work has ended. With `wait`, first wait for all that work."""
+    # Asking about an event would spoil a capture in one of the strict modes.
+    if not (_queues or _returned) or is_capturing(cupy.cuda.get_current_stream()):
+        return
+    with _lock:
+        _sweep()
+        pending = [queue[-1][0] for queue in list(_queues.values()) if queue] if wait else []
+    for event in pending:
+        event.synchronize()
+    if pending or _returned:  # what was just let go may have ended further leases
+        with _lock:
+            _sweep()
+
+
+def is_capturing(stream: Any) -> bool:
+    """Whether `stream` is being captured, or is the default stream and barred by a capture."""
+    try:
+        return bool(stream.is_capturing())
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status != _CAPTURE_IMPLICIT:
+            raise
+        return True
+
+
+class Lease:
+    """Stands between arrays and the owner of their memory.
+
+    When the last array has gone, the owner is still held until the work queued on `streams`, and
+    on the stream that is current then, has ended.
+    """
+
+    __array_interface__: dict[str, Any]  # set for host memory, to make the lease an array's base
+
+    def __init__(self, owner: object, gpu: int, streams: Iterable[Any]) -> None:
+        # Not __del__: in a garbage cycle, the streams would be destroyed along with the lease.
+        weakref.finalize(self, _end_lease, owner, gpu, tuple(streams)).atexit = False
+
+
+def _end_lease(owner: object, gpu: int, streams: tuple[Any, ...]) -> None:
+    # This may run in the middle of anything, a capture included, so it queues no GPU work.
+    for stream in {*streams, cupy.cuda.get_current_stream(gpu)}:
+        _returned.append((gpu, stream, owner))
+
+
+def _enqueue(gpu: int, stream: Any, objects: object) -> None:
+    spare = _spare_events[gpu]
+    event = spare.pop() if spare else cupy.cuda.Event(disable_timing=True)
+    event.record(stream)
+    _queues[gpu, stream.ptr].append((event, objects))
+
+
+def _sweep() -> None:
+    if not _sweeping.acquire(False):
+        return  # called by a finalizer, from inside a sweep
+    try:
+        for key, queue in list(_queues.items()):
+            while queue and queue[0][0].done:
+                _spare_events[key[0]].append(queue.popleft()[0])
+            if not queue:
+                del _queues[key]
+        by_stream: dict[tuple[int, int], tuple[Any, list[object]]] = {}
+        for _ in range(len(_returned)):
+            gpu, stream, owner = _returned.popleft()
+            by_stream.setdefault((gpu, stream.ptr), (stream, []))[1].append(owner)
+        for (gpu, _), (stream, owners) in by_stream.items():
+            _settle(gpu, stream, owners)
+    finally:
+        _sweeping.release()
+
+
+def _settle(gpu: int, stream: Any, owner: object) -> None:
+    with cupy.cuda.Device(gpu):
+        if is_capturing(stream):
+            _returned.append((gpu, stream, owner))
+        elif not stream.done:
+            _enqueue(gpu, stream, owner)
