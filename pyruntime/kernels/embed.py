@@ -1,0 +1,49 @@
+"""Launches cuda_src/embed.cu."""
+
+import numpy as np
+
+from pyruntime.kernels.loader import KernelSpec, load, spec
+from pyruntime.kernels.paged_cache import batch_struct
+from pyruntime.memory.cuda import cupy
+from pyruntime.operands import Array, TokenBatch, VirtualTokens
+
+_THREADS = 256
+_GATHER = spec("embed.cu", "gather_rows")
+
+
+def specs(dtype: np.dtype) -> list[KernelSpec]:
+    return [spec("embed.cu", "embed", dtype), _GATHER]
+
+
+def embed(
+    ids: Array,
+    batch: TokenBatch,
+    embedding: Array,
+    position_embedding: Array | None,
+    virtuals: VirtualTokens | None = None,
+) -> Array:
+    """The embedding of ids[row, position] for each token of `batch`."""
+    tokens, (vocab_size, features) = batch.positions.size, embedding.shape
+    out = cupy.empty((tokens, features), embedding.dtype)
+    load(spec("embed.cu", "embed", embedding.dtype))(
+        tokens,
+        _THREADS,
+        out,
+        batch_struct(batch),
+        ids,
+        ids.shape[1],
+        embedding,
+        vocab_size,
+        position_embedding,
+        virtuals or (None, None),
+        features,
+    )
+    return out
+
+
+def gather_rows(source: Array, indices: Array) -> Array:
+    out = cupy.empty((indices.size, source.shape[1]), source.dtype)
+    load(_GATHER)(
+        indices.size, _THREADS, out, source, indices, source.shape[1] * source.itemsize // 16
+    )
+    return out

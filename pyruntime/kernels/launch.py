@@ -1,0 +1,135 @@
+"""Launches through the driver, because CuPy's own launch cannot ask for dependent launch."""
+
+import ctypes
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+
+from pyruntime.errors import PyruntimeError
+from pyruntime.memory.cuda import cupy, driver
+
+Extent = int | tuple[int, ...]
+
+_SLOT_BYTES = 8
+
+
+class Kernel:
+    """A loaded kernel. `kernel(grid, block, *arguments)` queues it on the current stream.
+
+    An argument is a CuPy array or None (a pointer), an int (any integer type or an address), a
+    float, or a tuple of pointers and ints (a struct whose fields are all eight bytes wide).
+
+    On Hopper and newer a kernel may start before the one ahead of it has ended, so each must call
+    wait_for_inputs() (common.cuh) before it touches anything but constants.
+    """
+
+    def __init__(self, name: str, function: Any, dependent_launch: bool) -> None:
+        self.name = name
+        self._function = function
+        self._handle = driver.CUfunction(function.kernel.ptr)
+        self._launch = driver.cuLaunchKernelEx
+        self._dependent_launch = dependent_launch
+        self._config = _new_config(dependent_launch)
+        self._geometry: tuple[Extent, Extent, int, int] | None = None
+        self._shared_limit = 0
+        self._packing: _Packing | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, grid: Extent, block: Extent, *arguments: Any, shared: int = 0) -> None:
+        geometry = (grid, block, shared, cupy.cuda.get_current_stream().ptr)
+        with self._lock:
+            if geometry != self._geometry:
+                self._configure(*geometry)
+                self._geometry = geometry
+            if self._packing is None:
+                self._packing = _Packing(arguments)
+            (status,) = self._launch(self._config, self._handle, self._packing.pack(arguments), 0)
+        if status:
+            raise PyruntimeError(f"launching {self.name} failed: {status.name}")
+
+    def _configure(self, grid: Extent, block: Extent, shared: int, stream: int) -> None:
+        if shared > self._shared_limit:
+            self._function.max_dynamic_shared_size_bytes = self._shared_limit = shared
+        _set_geometry(self._config, grid, block)
+        self._config.sharedMemBytes, self._config.hStream = shared, stream
+
+
+class RepeatedLaunch:
+    """One launch of which only the leading arguments change, for calls that count microseconds.
+
+    Those are given as plain numbers, addresses included. `arguments` shows their types.
+    """
+
+    def __init__(self, kernel: Kernel, blocks: int, threads: int, *arguments: Any) -> None:
+        self._kernel, self._config = kernel, _new_config(kernel._dependent_launch)
+        _set_geometry(self._config, blocks, threads)
+        self._packing = _Packing(arguments)
+        self._address = self._packing.pack(arguments)
+        self._stream, self._lock = 0, threading.Lock()
+
+    def __call__(self, stream: int, *values: float) -> None:
+        kernel = self._kernel
+        with self._lock:
+            if stream != self._stream:
+                self._config.hStream = self._stream = stream
+            self._packing.writers[len(values)](self._packing.slots, 0, *values)
+            (status,) = kernel._launch(self._config, kernel._handle, self._address, 0)
+        if status:
+            raise PyruntimeError(f"launching {kernel.name} failed: {status.name}")
+
+
+class _Packing:
+    """Gives each value an eight-byte slot. The driver reads as much of it as the kernel takes."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        codes: list[str] = []
+        first_slots = []
+        for argument in arguments:
+            first_slots.append(len(codes))
+            if isinstance(argument, tuple):
+                codes += "q" * len(argument)
+            else:
+                codes.append("f4x" if isinstance(argument, float | np.floating) else "q")
+        # By how many of the leading slots they fill.
+        self.writers = [
+            struct.Struct("<" + "".join(codes[:n])).pack_into for n in range(len(codes) + 1)
+        ]
+        self.slots = (ctypes.c_int64 * len(codes))()
+        start = ctypes.addressof(self.slots)
+        addresses = [start + slot * _SLOT_BYTES for slot in first_slots]
+        self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+        self._address = ctypes.addressof(self._pointers)
+        self._has_structs = any(isinstance(argument, tuple) for argument in arguments)
+
+    def pack(self, arguments: Any) -> int:
+        if self._has_structs:
+            arguments = [
+                field
+                for argument in arguments
+                for field in (argument if isinstance(argument, tuple) else (argument,))
+            ]
+        array = cupy.ndarray
+        values = [value.data.ptr if isinstance(value, array) else value or 0 for value in arguments]
+        self.writers[-1](self.slots, 0, *values)
+        return self._address
+
+
+def _set_geometry(config: Any, grid: Extent, block: Extent) -> None:
+    config.gridDimX, config.gridDimY, config.gridDimZ = _three(grid)
+    config.blockDimX, config.blockDimY, config.blockDimZ = _three(block)
+
+
+def _three(extent: Extent) -> tuple[int, ...]:
+    return (*extent, 1, 1)[:3] if isinstance(extent, tuple) else (extent, 1, 1)
+
+
+def _new_config(dependent_launch: bool) -> Any:
+    config = driver.CUlaunchConfig()
+    if dependent_launch:
+        attribute, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config

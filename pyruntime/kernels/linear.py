@@ -1,0 +1,123 @@
+"""Launches cuda_src/linear.cu, the fused layer for few tokens, and cuda_src/epilogue.cu."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
+from pyruntime.memory.cuda import cupy
+from pyruntime.operands import BFLOAT16, Array, Linear, Norm, ceil_div
+
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+
+
+class Tiling(NamedTuple):
+    """The kernel's template arguments."""
+
+    tokens: int
+    rows: int
+    warps: int
+    depth: int
+    stages: int
+
+    @property
+    def shared_bytes(self) -> int:
+        ring = self.stages * (self.rows + self.tokens + 1) * 2 * self.depth
+        return max(ring, self.warps * self.tokens * (self.rows + 4) * 4)
+
+
+# For up to so many tokens: (rows, warps, depth, stages) for narrow, middling and wide layers.
+# Narrow ones need small tiles to fill the GPU, and wide ones large tiles to re-read x less often.
+_TILINGS = {
+    1: ((16, 8, 1024, 3), (16, 8, 512, 4), (32, 8, 512, 3)),
+    8: ((16, 8, 512, 4), (32, 8, 256, 4), (32, 8, 256, 4)),
+    16: ((16, 8, 512, 3), (32, 8, 256, 4), (32, 8, 256, 4)),
+    32: ((16, 8, 256, 4), (32, 8, 256, 3), (64, 4, 128, 4)),
+    64: ((32, 4, 128, 4), (32, 4, 128, 4), (32, 4, 128, 4)),
+}
+_NARROW_ROWS, _MIDDLING_ROWS = 4096, 8192
+_STATIC_SHARED_BYTES = 1024
+
+
+def max_tokens(layer: Linear) -> int:
+    """Beyond this cuBLAS is faster. Small layers go further: cuBLAS is slow to start."""
+    return 64 if min(layer.weight.shape) <= 1024 else 32
+
+
+def folds(norm: Norm) -> bool:
+    """Whether the kernel can apply `norm` itself."""
+    return norm.bias is None and norm.weight.dtype == BFLOAT16
+
+
+def specs(layer: Linear, target: Target) -> list[KernelSpec]:
+    counts = [count for count in _TILINGS if count <= max_tokens(layer)]
+    tilings = [
+        _choose_tiling(count, len(layer.weight), target.max_shared_bytes) for count in counts
+    ]
+    return [*(_spec(layer, tiling) for tiling in tilings), _epilogue_spec(layer.weight.dtype)]
+
+
+def linear(
+    x: Array,
+    layer: Linear,
+    residual: Array | None = None,
+    delta: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The whole of `layer` for at most `max_tokens(layer)` tokens. Its norm, if any, must fold.
+
+    With a `delta`, the kernels just ahead must be those of the `lora_delta` call that made it.
+    """
+    tokens, (rows, in_features), norm = x.shape[0], layer.weight.shape, layer.norm
+    if out is None:
+        out = cupy.empty((tokens, layer.out_features), layer.out_dtype)
+    tiling = _choose_tiling(tokens, rows, current_target().max_shared_bytes)
+    sizes = (in_features, layer.out_features, _ACTIVATIONS[layer.activation])
+    load(_spec(layer, tiling))(
+        ceil_div(rows, tiling.rows),
+        32 * tiling.warps,
+        out,
+        x,
+        delta,
+        residual,
+        tokens,
+        (layer.weight, layer.bias, norm and norm.weight, *sizes),
+        float(norm.eps if norm else 0),
+        shared=tiling.shared_bytes,
+    )
+    return out
+
+
+def epilogue(
+    product: Array, layer: Linear, residual: Array | None, delta: Array | None, out: Array | None
+) -> Array:
+    """The rest of `layer`, given its `product` norm(x) W^T."""
+    tokens, features = product.shape[0], layer.out_features
+    if out is None:
+        out = cupy.empty((tokens, features), product.dtype)
+    load(_epilogue_spec(product.dtype))(
+        (tokens, ceil_div(features, 8 * 128)),
+        128,
+        *(out, product, layer.bias, delta, residual),
+        *(features, _ACTIVATIONS[layer.activation], layer.gated),
+    )
+    return out
+
+
+@functools.cache
+def _choose_tiling(tokens: int, rows: int, max_shared_bytes: int) -> Tiling:
+    capacity = min(count for count in _TILINGS if count >= tokens)
+    tiling = Tiling(capacity, *_TILINGS[capacity][(rows > _NARROW_ROWS) + (rows > _MIDDLING_ROWS)])
+    while tiling.shared_bytes + _STATIC_SHARED_BYTES > max_shared_bytes:
+        tiling = tiling._replace(stages=tiling.stages - 1)
+    return tiling
+
+
+def _spec(layer: Linear, tiling: Tiling) -> KernelSpec:
+    types = (layer.weight.dtype, layer.out_dtype)
+    return spec("linear.cu", "linear", *types, layer.norm is not None, layer.gated, *tiling)
+
+
+def _epilogue_spec(dtype: np.dtype) -> KernelSpec:
+    return spec("epilogue.cu", "epilogue", dtype)

@@ -1,0 +1,147 @@
+"""Compiles cuda_src/ through cupy.RawModule, which also keeps the disk cache."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyruntime.errors import MissingDependency, PyruntimeError
+from pyruntime.kernels.launch import Kernel
+from pyruntime.kernels.source import CUDA_SRC, read_source
+from pyruntime.memory.cuda import cupy, install_command
+
+logger = logging.getLogger("pyruntime.kernels")
+
+OPTIONS = ("-std=c++17",)
+_LEAST_SHARED_BYTES = 99 << 10  # for one block, on any supported GPU
+_MISSING_CUDA_HEADER = re.compile(r'open source file "(cuda_(fp|bf|runtime)|vector_types|crt/)')
+_C_TYPES = {"float32": "float", "float16": "f16", "bfloat16": "bf16"}
+
+
+class KernelSpec(NamedTuple):
+    """One specialisation: a file of cuda_src/, and an expression such as `norm<bf16>`."""
+
+    file: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """What launchers need to know about a GPU."""
+
+    capability: int
+    multiprocessors: int
+    max_shared_bytes: int
+    hopper: bool  # whether wgmma may be used
+    dependent_launch: bool
+
+
+@functools.cache
+def spec(file: str, function: str, *template_arguments: object) -> KernelSpec:
+    """Name a kernel. Template arguments are dtypes, integers, booleans or C++ text."""
+    words = ", ".join(map(_template_word, template_arguments))
+    return KernelSpec(file, f"{function}<{words}>" if words else function)
+
+
+def _template_word(argument: object) -> str:
+    if isinstance(argument, np.dtype):
+        return _C_TYPES[argument.name]
+    return str(int(argument) if isinstance(argument, bool) else argument)
+
+
+def current_target() -> Target:
+    return _target(cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+def _target(index: int) -> Target:
+    gpu = cupy.cuda.Device(index)
+    capability = int(gpu.compute_capability)
+    portable = os.environ.get("PYRUNTIME_PORTABLE") == "1"
+    return Target(
+        capability=capability,
+        multiprocessors=gpu.attributes["MultiProcessorCount"],
+        max_shared_bytes=_LEAST_SHARED_BYTES
+        if portable
+        else gpu.attributes["MaxSharedMemoryPerBlockOptin"],
+        hopper=capability == 90 and not portable,
+        dependent_launch=capability >= 90 and not portable,
+    )
+
+
+_loaded: dict[tuple[int, KernelSpec], Kernel] = {}
+
+
+def load(kernel: KernelSpec) -> Kernel:
+    """The kernel for the current GPU, compiled or read from the disk cache at first use."""
+    key = (cupy.cuda.runtime.getDevice(), kernel)
+    if key not in _loaded:
+        module = compile_module(read_source(CUDA_SRC / kernel.file), [kernel.name])
+        function = module.get_function(kernel.name)
+        _loaded[key] = Kernel(kernel.name, function, current_target().dependent_launch)
+        logger.debug("loaded %s", kernel.name)
+    return _loaded[key]
+
+
+def preload(kernels: Iterable[KernelSpec]) -> None:
+    """Load many kernels at once. NVRTC releases the GIL, so they compile in parallel."""
+    index = cupy.cuda.runtime.getDevice()
+
+    def load_on_this_gpu(kernel: KernelSpec) -> None:
+        cupy.cuda.Device(index).use()
+        load(kernel)
+
+    missing = {kernel for kernel in kernels if (index, kernel) not in _loaded}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(load_on_this_gpu, missing))
+
+
+def num_loaded() -> int:
+    return len(_loaded)
+
+
+def compile_module(source: str, names: Sequence[str] = (), options: Sequence[str] = ()) -> Any:
+    """A compiled cupy.RawModule for the current GPU, with the template instances `names`."""
+    _require_nvrtc()
+    # CuPy names the device's plain architecture; wgmma needs the specific one.
+    architecture = ("-arch=sm_90a",) if current_target().capability == 90 else ()
+    module = cupy.RawModule(
+        code=source,
+        options=(*OPTIONS, *architecture, *options),
+        name_expressions=list(names) or None,
+    )
+    try:
+        _compile_despite_cache(module)
+    except cupy.cuda.compiler.CompileException as error:
+        raise compile_error(error.get_message()) from None
+    return module
+
+
+def compile_error(log: str) -> PyruntimeError:
+    if _MISSING_CUDA_HEADER.search(log):
+        return MissingDependency(f"CUDA's headers were not found: run {install_command()}\n{log}")
+    return PyruntimeError(f"CUDA compilation failed:\n{log}")
+
+
+def _compile_despite_cache(module: Any) -> None:
+    try:
+        module.compile()
+    except OSError as error:
+        logger.warning("the kernel cache is unusable, so compiling in memory: %s", error)
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+        module.compile()
+
+
+@functools.cache
+def _require_nvrtc() -> None:
+    get_version = cupy.cuda.nvrtc.getVersion
+    try:
+        get_version()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise MissingDependency(f"NVRTC cannot be loaded: run {install_command()}") from error

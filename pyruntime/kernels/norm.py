@@ -1,0 +1,20 @@
+"""Launches cuda_src/norm.cu."""
+
+import numpy as np
+
+from pyruntime.kernels.loader import KernelSpec, load, spec
+from pyruntime.memory.cuda import cupy
+from pyruntime.operands import Array, Norm, ceil_div
+
+
+def specs(dtype: np.dtype) -> list[KernelSpec]:
+    return [spec("norm.cu", "normalize", dtype)]
+
+
+def normalize(x: Array, norm: Norm) -> Array:
+    tokens, features = x.shape
+    out = cupy.empty(x.shape, x.dtype)
+    threads = min(256, 32 * ceil_div(features, 8 * 32))
+    (kernel,) = specs(x.dtype)
+    load(kernel)(tokens, threads, out, x, norm.weight, norm.bias, features, float(norm.eps))
+    return out

@@ -1,0 +1,39 @@
+"""Launches cuda_src/rotary.cu."""
+
+import numpy as np
+
+from pyruntime.kernels.loader import KernelSpec, load, spec
+from pyruntime.kernels.paged_cache import batch_struct, cache_struct
+from pyruntime.operands import Array, Norm, Rotary, TokenBatch, ceil_div
+
+
+def specs(dtype: np.dtype, head_size: int) -> list[KernelSpec]:
+    return [spec("rotary.cu", "rotate_and_append", dtype, head_size)]
+
+
+def rotate_and_append(
+    qkv: Array,
+    cache: Array,
+    batch: TokenBatch,
+    rotary: Rotary | None,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
+) -> Array:
+    """Store the keys and values of `qkv` [tokens, all heads, head_size]; return its queries."""
+    tokens, all_heads, head_size = qkv.shape
+    heads = all_heads - 2 * cache.shape[2]
+    (kernel,) = specs(qkv.dtype, head_size)
+    load(kernel)(
+        tokens,
+        min(512, 32 * ceil_div(all_heads * head_size, 16 * 32)),
+        qkv,
+        heads,
+        cache_struct(cache),
+        batch_struct(batch),
+        rotary and rotary.frequencies,
+        float(rotary.scale if rotary else 1),
+        query_norm and query_norm.weight,
+        key_norm and key_norm.weight,
+        float(query_norm.eps if query_norm else 0),
+    )
+    return qkv[:, :heads]

@@ -1,0 +1,1 @@
+"""The NumPy twin of each kernel launcher: the test oracle, and the `cpu` back end."""

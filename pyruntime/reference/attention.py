@@ -1,0 +1,67 @@
+"""The twin of kernels/attention.py."""
+
+import numpy as np
+
+from pyruntime.operands import PAGE_SIZE, TokenBatch, Window
+
+_QUERIES_AT_ONCE = 256  # bounds the score matrix
+
+
+def attend(
+    queries: np.ndarray,
+    cache: np.ndarray,
+    batch: TokenBatch,
+    window: Window,
+    scale: float,
+    out: np.ndarray,
+    stats: np.ndarray | None = None,
+) -> None:
+    tokens, heads, _ = queries.shape
+    values = np.zeros(queries.shape, np.float32)
+    max_and_sum = np.tile(np.array([-np.inf, 0], np.float32), (tokens, heads, 1))
+    rows = np.arange(tokens) if batch.rows is None else batch.rows
+    for row in np.unique(rows[(rows >= 0) & (rows < len(batch.page_table))]):
+        members = np.flatnonzero(rows == row)
+        for start in range(0, len(members), _QUERIES_AT_ONCE):
+            chosen = members[start : start + _QUERIES_AT_ONCE]
+            keys_and_values, shown = _read_context(
+                cache, batch, row, batch.positions[chosen], window
+            )
+            scaled = queries[chosen].astype(np.float32) * np.float32(scale)
+            values[chosen], max_and_sum[chosen] = _softmax_attention(scaled, keys_and_values, shown)
+    for target, result in ((out, values), (stats, max_and_sum)):
+        if target is not None:
+            grouped = result.reshape(tokens, -1, *target.shape[-2:]).swapaxes(0, 1)
+            target[...] = grouped.reshape(target.shape)
+
+
+def _read_context(
+    cache: np.ndarray, batch: TokenBatch, row: int, positions: np.ndarray, window: Window
+) -> tuple[np.ndarray, np.ndarray]:
+    """The [keys, 2, kv_heads, head_size] that any query sees, and the [queries, keys] mask."""
+    rank, ranks = batch.shard.rank, batch.shard.size
+    keys = np.arange(min(int(positions.max()) + 1, batch.page_table.shape[1] * ranks * PAGE_SIZE))
+    keys = keys[keys // PAGE_SIZE % ranks == rank]
+    age = positions[:, None] - keys
+    shown = (age >= 0) & ((age < window.size - window.sinks) | (keys < window.sinks))
+    seen = shown.any(0)
+    pages = batch.page_table[row, keys[seen] // PAGE_SIZE // ranks]
+    exists = (pages >= 0) & (pages < len(cache))
+    context = np.zeros((len(pages), 2, cache.shape[2], cache.shape[4]), np.float32)
+    context[exists] = cache[pages[exists], :, :, keys[seen][exists] % PAGE_SIZE]
+    return context, shown[:, seen]
+
+
+def _softmax_attention(
+    queries: np.ndarray, context: np.ndarray, shown: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    tokens, heads, head_size = queries.shape
+    keys, values = context.transpose(1, 2, 0, 3)[:, :, None]  # [kv_heads, 1, keys, head_size]
+    grouped = queries.swapaxes(0, 1).reshape(len(keys), -1, tokens, head_size)
+    scores = np.where(shown, grouped @ keys.swapaxes(-1, -2), -np.inf)
+    top = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
+    total = weights.sum(-1, keepdims=True)
+    out = weights @ values / np.where(total == 0, 1, total)
+    stats = np.concatenate([top, total], -1).reshape(heads, tokens, 2)
+    return out.reshape(heads, tokens, -1).swapaxes(0, 1), stats.swapaxes(0, 1)

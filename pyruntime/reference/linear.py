@@ -1,0 +1,48 @@
+"""The twin of kernels/linear.py."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pyruntime.operands import Linear
+from pyruntime.reference.norm import normalize
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float32])
+_ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: lambda x: x,
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: (
+        x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+    ),
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
+def linear(
+    x: np.ndarray,
+    layer: Linear,
+    residual: np.ndarray | None = None,
+    delta: np.ndarray | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    if layer.norm:
+        x = normalize(x, layer.norm)
+    values = _wide(x) @ _wide(layer.weight).T
+    for addend in (layer.bias, delta):
+        if addend is not None:
+            values += _wide(addend)
+    activated = _ACTIVATIONS[layer.activation](values[:, : layer.out_features])
+    if layer.gated:
+        activated *= values[:, layer.out_features :]
+    if residual is not None:
+        activated += _wide(residual)
+    if out is None:
+        return activated.astype(layer.out_dtype, copy=False)
+    out[...] = activated
+    return out
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32, copy=False)

@@ -1,0 +1,16 @@
+"""The twin of kernels/norm.py."""
+
+import numpy as np
+
+from pyruntime.operands import Norm
+
+
+def normalize(x: np.ndarray, norm: Norm) -> np.ndarray:
+    values = x.astype(np.float32)
+    if norm.bias is not None:
+        values -= values.mean(-1, keepdims=True)
+    values /= np.sqrt(np.square(values).mean(-1, keepdims=True) + np.float32(norm.eps))
+    values *= norm.weight.astype(np.float32)
+    if norm.bias is not None:
+        values += norm.bias.astype(np.float32)
+    return values.astype(x.dtype, copy=False)

@@ -1,0 +1,36 @@
+"""The twin of kernels/rotary.py."""
+
+import numpy as np
+
+from pyruntime.operands import PAGE_SIZE, Norm, Rotary, TokenBatch
+from pyruntime.reference.norm import normalize
+
+
+def rotate_and_append(
+    qkv: np.ndarray,
+    cache: np.ndarray,
+    batch: TokenBatch,
+    rotary: Rotary | None,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
+) -> np.ndarray:
+    kv_heads = cache.shape[2]
+    queries, keys, values = np.split(qkv.astype(np.float32), [-2 * kv_heads, -kv_heads], axis=1)
+    if query_norm and key_norm:
+        queries, keys = normalize(queries, query_norm), normalize(keys, key_norm)
+    if rotary:
+        queries, keys = (_rotate(heads, batch.positions, rotary) for heads in (queries, keys))
+
+    context_pages, slots = np.divmod(batch.positions, PAGE_SIZE)
+    entries, owners = np.divmod(context_pages, batch.shard.size)
+    here = (batch.rows >= 0) & (owners == batch.shard.rank)
+    pages = batch.page_table[batch.rows[here], entries[here]]
+    cache[pages, :, :, slots[here]] = np.stack([keys[here], values[here]], axis=1)
+    return queries.astype(qkv.dtype)
+
+
+def _rotate(heads: np.ndarray, positions: np.ndarray, rotary: Rotary) -> np.ndarray:
+    angles = positions.astype(np.float32)[:, None, None] * rotary.frequencies
+    cosine, sine = (np.float32(rotary.scale) * wave(angles) for wave in (np.cos, np.sin))
+    low, high = np.split(heads, 2, axis=-1)
+    return np.concatenate([low * cosine - high * sine, high * cosine + low * sine], axis=-1)

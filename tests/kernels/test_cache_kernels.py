@@ -1,0 +1,109 @@
+"""The kernels around attention: embedding, rotation with cache append, and page upkeep."""
+
+import numpy as np
+import pytest
+
+from pyruntime.kernels import embed, pages, rotary
+from pyruntime.operands import (
+    FLOAT16,
+    PAGE_SIZE,
+    BeamFork,
+    Norm,
+    Rotary,
+    Shard,
+    TokenBatch,
+    VirtualTokens,
+)
+from pyruntime.reference import embed as embed_twin
+from pyruntime.reference import pages as pages_twin
+from pyruntime.reference import rotary as rotary_twin
+from tests.paged import batch_to_gpu
+from tests.support import HALF_TYPES, TOLERANCE, assert_close, poison_pool, to_gpu
+
+pytestmark = pytest.mark.gpu
+
+
+def int32(values):
+    return np.array(values, np.int32)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "shard", "normed", "rotated"),
+    [
+        (9, 3, 64, Shard(), False, True),
+        (64, 8, 128, Shard(1, 3), True, True),
+        (3, 1, 80, Shard(), True, True),
+        (2, 2, 16, Shard(), False, False),
+        (2, 1, 256, Shard(), True, True),
+    ],
+)
+def test_rotate_and_append(dtype, heads, kv_heads, head_size, shard, normed, rotated):
+    random = np.random.default_rng(0)
+    positions = int32([0, 15, 16, 17, 0, 131_071, 70])
+    table = np.full((2, 8192), -1, np.int32)
+    table[0, :2], table[1, 8191 // shard.size], table[1, 4 // shard.size] = (3, 1), 0, 2
+    batch = TokenBatch(int32([0, 0, 0, 0, -1, 1, 1]), positions, table, shard)
+    qkv = random.standard_normal((7, heads + 2 * kv_heads, head_size)).astype(dtype)
+    cache = random.standard_normal((5, 2, kv_heads, PAGE_SIZE, head_size)).astype(dtype)
+    frequencies = np.geomspace(1, 1e-5, head_size // 2, dtype=np.float32)
+    gains = random.standard_normal((2, head_size)).astype(dtype)
+
+    def settings(place):
+        norms = [Norm(place(gain), 1e-6) for gain in gains if normed]
+        return Rotary(place(frequencies), 1.1) if rotated else None, *norms
+
+    gpu_cache, before = to_gpu(cache), cache.copy()
+    queries = rotary.rotate_and_append(
+        to_gpu(qkv), gpu_cache, batch_to_gpu(batch), *settings(to_gpu)
+    )
+    expected = rotary_twin.rotate_and_append(qkv, cache, batch, *settings(np.asarray))
+    assert_close(queries, expected, TOLERANCE[dtype])
+    written = (cache != before).any(-1)
+    assert_close(gpu_cache.get()[written], cache[written], TOLERANCE[dtype])
+    assert_close(gpu_cache.get()[~written], before[~written], 0)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("learned_positions", [False, True])
+def test_embed_and_gather(dtype, learned_positions):
+    random = np.random.default_rng(0)
+    embedding, places = (random.standard_normal((n, 2056)).astype(dtype) for n in (11, 4))
+    places = places if learned_positions else None
+    ids = int32([[10, 0, 11, -5], [3, 4, 5, 6]])
+    batch = TokenBatch(
+        int32([0, 0, 0, 0, -1, 1]), int32([0, 1, 2, 3, 0, 2]), np.zeros((2, 1), np.int32)
+    )
+    virtuals, picked = (
+        VirtualTokens(embedding[3:5], int32([-1, -1, 1, -1, -1, -1])),
+        int32([5, 0, 5]),
+    )
+    arguments = to_gpu(ids), batch_to_gpu(batch), to_gpu(embedding), to_gpu(places)
+    arguments += (VirtualTokens(*map(to_gpu, virtuals)),)
+    expected, gpu_picked = embed_twin.embed(ids, batch, embedding, places, virtuals), to_gpu(picked)
+    with poison_pool():
+        hidden = embed.embed(*arguments)
+        assert_close(hidden, expected, 0)
+        assert_close(
+            embed.gather_rows(hidden, gpu_picked), embed_twin.gather_rows(expected, picked), 0
+        )
+
+
+@pytest.mark.parametrize(("width", "open_tokens"), [(2, 0), (5, 1), (64, 15), (256, 3)])
+def test_fork_beams_and_edit_table(width, open_tokens):
+    random = np.random.default_rng(0)
+    table = int32(random.integers(0, 99, (width + 3, 600)))
+    edits = int32(
+        [(row * 600 + 590, page) for row, page in enumerate(random.permutation(width + 3))]
+    )
+    caches = random.standard_normal((2, width + 3, 2, 3, PAGE_SIZE, 48)).astype(FLOAT16)
+    parents = int32([0, 1, *(2 + random.integers(0, width, width)), width + 2])
+    parents[2:4] = 3, 2
+    fork = BeamFork(2, width, range(3, 590), 590, open_tokens)
+    gpu_caches, gpu_table = to_gpu(caches), to_gpu(table)
+    pages.edit_table(gpu_table, to_gpu(edits))
+    pages.fork_beams(gpu_caches, gpu_table, to_gpu(parents), fork)
+    pages_twin.edit_table(table, edits)
+    pages_twin.fork_beams(caches, table, parents, fork)
+    assert_close(gpu_table, table, 0)
+    assert_close(gpu_caches, caches, 0)

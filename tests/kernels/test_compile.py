@@ -1,0 +1,103 @@
+"""Every kernel compiles with NVRTC 12 and 13, which needs no GPU."""
+
+import ctypes
+import dataclasses
+import importlib.metadata
+import os
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from pyruntime import MissingDependency
+from pyruntime.backends.gpu import shared_specs
+from pyruntime.decoding.batch import kernel_specs
+from pyruntime.kernels import linear, loader, merge, publish_outputs
+from pyruntime.kernels.source import CUDA_SRC, read_source
+from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32, Linear, Norm
+
+WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
+
+
+def load_nvrtc(major):
+    try:
+        files = importlib.metadata.files(WHEELS[major])
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip(f"{WHEELS[major]} is not installed")
+    libraries = {file.name: file.locate() for file in files}
+    for name, path in libraries.items():
+        if name.startswith("libnvrtc-builtins.so"):
+            ctypes.CDLL(path)  # NVRTC opens it by name
+    return ctypes.CDLL(libraries[f"libnvrtc.so.{major}"])
+
+
+def compile_log(nvrtc, source, names, architecture):
+    """Empty unless the compiler has errors or warnings."""
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    assert (
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, None, None)
+        == 0
+    )
+    for name in names:
+        assert nvrtc.nvrtcAddNameExpression(program, name.encode()) == 0
+    # The last two are what CuPy adds.
+    options = [
+        *loader.OPTIONS,
+        f"-arch={architecture}",
+        "-ftz=true",
+        "--device-as-default-execution-space",
+    ]
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    )
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return log.value.decode() + (f"status {status}" if status else "")
+
+
+def all_specs(target):
+    specs = [*kernel_specs(FLOAT32), *publish_outputs.specs(), *merge.specs(FLOAT32, FLOAT32)]
+    for dtype, head_sizes in ((BFLOAT16, (64, 128)), (FLOAT16, (16, 80, 128, 256))):
+        specs += kernel_specs(dtype) + merge.specs(dtype, dtype)
+        for head_size in head_sizes:
+            specs += shared_specs(dtype, head_size, target)
+        plain = Linear(np.empty((8, 8), dtype))
+        norm = Norm(plain.weight[0], 1e-5) if dtype == BFLOAT16 else None
+        gated = {"norm": norm, "gated": True, "weight": np.empty((16_384, 8), dtype)}
+        head = {"norm": norm, "float32_output": True, "weight": np.empty((5000, 8), dtype)}
+        for changes in ({}, gated, head):
+            specs += linear.specs(dataclasses.replace(plain, **changes), target)
+    return set(specs)
+
+
+@pytest.mark.parametrize("major", WHEELS)
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_every_kernel_compiles_without_a_warning(major, architecture):
+    nvrtc, hopper = load_nvrtc(major), architecture == "sm_90a"
+    target = loader.Target(90 if hopper else 80, 132, (227 if hopper else 99) << 10, hopper, hopper)
+    names = defaultdict(list)
+    for spec in all_specs(target):
+        names[spec.file].append(spec.name)
+    assert set(names) == {path.name for path in CUDA_SRC.glob("*.cu")}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        logs = pool.map(
+            lambda file: compile_log(
+                nvrtc, read_source(CUDA_SRC / file), names[file], architecture
+            ),
+            names,
+        )
+        assert "".join(logs) == ""
+
+
+@pytest.mark.parametrize("major", WHEELS)
+def test_without_the_header_wheels_the_error_has_the_install_command(major):
+    """NVRTC gets no include folder here, so the test above also shows that ours need no header."""
+    for header, is_cuda in (("cuda_fp16.h", True), ("mine.cuh", False)):
+        error = loader.compile_error(
+            compile_log(load_nvrtc(major), f"#include <{header}>", [], "sm_80")
+        )
+        assert header in str(error)
+        assert isinstance(error, MissingDependency) == ("pip install" in str(error)) == is_cuda

@@ -1,0 +1,152 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from pyruntime.backends.cuda import CudaBackend
+from pyruntime.kernels import linear, norm
+from pyruntime.memory.device import CudaDevice
+from pyruntime.operands import BFLOAT16, FLOAT32, Linear, Norm
+from pyruntime.reference import linear as twin
+from pyruntime.reference import norm as norm_twin
+from tests.support import HALF_TYPES, TOLERANCE, assert_close, poison_pool, to_gpu
+
+LAYERS = {
+    "plain": {"rows": 200},
+    "qkv": {"rows": 328, "norm": "rms", "bias": True},
+    "gated": {"rows": 2 * 136, "norm": "rms", "activation": "silu", "gated": True},
+    "wide gated": {
+        "rows": 2 * 8200,
+        "norm": "rms",
+        "activation": "relu",
+        "gated": True,
+        "bias": True,
+    },
+    "middling": {"rows": 4104},
+    "gelu": {"rows": 72, "norm": "layer", "bias": True, "activation": "gelu"},
+    "gelu_tanh": {"rows": 72, "activation": "gelu_tanh"},
+    "head": {"rows": 331, "norm": "rms", "float32_output": True},
+}
+
+
+def normal(random, dtype, *shape, scale=1.0):
+    return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
+
+
+def make_norm(random, dtype, features, kind):
+    bias = normal(random, dtype, features) if kind == "layer" else None
+    return kind and Norm(normal(random, dtype, features), 1e-5, bias)
+
+
+def make_layer(random, dtype, features, rows, norm=None, bias=False, **options):
+    weight = normal(random, dtype, rows, features, scale=features**-0.5)
+    bias = normal(random, dtype, rows) if bias else None
+    return Linear(weight, bias, make_norm(random, dtype, features, norm), **options)
+
+
+def on_gpu(part):
+    if part is None:
+        return None
+    changes = {"weight": to_gpu(part.weight), "bias": to_gpu(part.bias)}
+    if isinstance(part, Linear):
+        changes["norm"] = on_gpu(part.norm)
+    return dataclasses.replace(part, **changes)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_twin_equals_torch(name):
+    import torch
+    from torch.nn import functional
+
+    random = np.random.default_rng(0)
+    layer, x = make_layer(random, FLOAT32, 40, **LAYERS[name]), normal(random, FLOAT32, 5, 40)
+
+    def exact(array):
+        return None if array is None else torch.from_numpy(array).double()
+
+    y = exact(x)
+    if layer.norm and layer.norm.bias is None:
+        y = functional.rms_norm(y, [40], exact(layer.norm.weight), 1e-5)
+    elif layer.norm:
+        y = functional.layer_norm(y, [40], exact(layer.norm.weight), exact(layer.norm.bias), 1e-5)
+    y = functional.linear(y, exact(layer.weight), exact(layer.bias))
+    expected = y[:, : layer.out_features]
+    if layer.activation == "gelu_tanh":
+        expected = functional.gelu(expected, approximate="tanh")
+    elif layer.activation:
+        expected = getattr(functional, layer.activation)(expected)
+    if layer.gated:
+        expected = expected * y[:, layer.out_features :]
+    assert_close(twin.linear(x, layer), expected.numpy(), 1e-6)
+
+
+def check_cuda_linear(name, dtype, token_counts):
+    random, device = np.random.default_rng(0), CudaDevice()
+    backend = CudaBackend(device, dtype, max_tokens=256)
+    for features in (8, 584, 4104)[: 3 if LAYERS[name]["rows"] < 1000 else 2]:
+        layer = make_layer(random, dtype, features, **LAYERS[name])
+        with device.activate():
+            gpu_layer = on_gpu(layer)
+            for tokens in token_counts:
+                x = normal(random, dtype, tokens, features, scale=3)
+                residual, delta, host, gpu = None, None, layer, gpu_layer
+                if not layer.float32_output and tokens not in (2, 64, 66):
+                    residual = normal(random, dtype, tokens, layer.out_features)
+                if not layer.float32_output and tokens in (7, 9, 31, 33, 131):
+                    delta = normal(random, dtype, tokens, len(layer.weight))
+                    host, gpu = layer.without_norm, gpu_layer.without_norm
+                expected = twin.linear(x, host, residual, delta)
+                x, residual, delta = map(to_gpu, (x, residual, delta))
+                with poison_pool():
+                    assert_close(
+                        backend.linear(x, gpu, residual, delta), expected, TOLERANCE[dtype]
+                    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("name", LAYERS)
+class TestCudaLinear:
+    def test_few_tokens_through_our_kernel(self, name, dtype):
+        check_cuda_linear(name, dtype, (1, 2, 7, 8, 9, 16, 30, 31, 33, 64))
+
+    def test_many_tokens_through_cublas(self, name, dtype):
+        check_cuda_linear(name, dtype, (65, 66, 131))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qkv", "middling", "wide gated"])
+def test_the_tilings_of_gpus_with_less_shared_memory(portable, name):
+    check_cuda_linear(name, BFLOAT16, (1, 8, 16, 30, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("name", ["qkv", "wide gated"])
+def test_epilogue_equals_its_twin(name, dtype):
+    random = np.random.default_rng(0)
+    layer = make_layer(random, dtype, 8, **LAYERS[name]).without_norm
+    x, residual, delta = (
+        normal(random, dtype, 3, size) for size in (8, layer.out_features, len(layer.weight))
+    )
+    product = twin.linear(x, Linear(layer.weight))
+    arguments = to_gpu(product), on_gpu(layer), to_gpu(residual), to_gpu(delta), None
+    with poison_pool():
+        assert_close(
+            linear.epilogue(*arguments), twin.linear(x, layer, residual, delta), TOLERANCE[dtype]
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_norm_equals_its_twin_on_large_offset_values(kind, dtype):
+    random = np.random.default_rng(0)
+    for features in (8, 584, 8200):
+        layer = make_norm(random, dtype, features, kind)
+        x = (2e4 + normal(random, FLOAT32, 3, features, scale=3e3)).astype(dtype)
+        gpu_x, gpu_layer = to_gpu(x), on_gpu(layer)
+        with poison_pool():
+            assert_close(
+                norm.normalize(gpu_x, gpu_layer), norm_twin.normalize(x, layer), TOLERANCE[dtype]
+            )
