@@ -1,0 +1,1 @@
+"""TensorRT: the runtime for any engine, ONNX builds, and the networks behind `linear`."""
