@@ -1,0 +1,1 @@
+"""The public attention operations, on arrays of the caller's own."""

@@ -1,0 +1,153 @@
+"""Joining attention over shards of the keys into attention over all of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyruntime.errors import InvalidArgument
+from pyruntime.kernels import merge as kernel
+from pyruntime.kernels.launch import RepeatedLaunch
+from pyruntime.memory.arrays import check_writable, is_gpu_array
+from pyruntime.memory.cuda import cupy
+from pyruntime.memory.dlpack import as_array
+from pyruntime.memory.holds import keep_for_a_while
+from pyruntime.memory.streams import keep_until_done
+from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32, Array
+from pyruntime.operations.checks import (
+    check_dense,
+    check_dtype,
+    check_shape,
+    finite_number,
+    on_gpu,
+    whole_number,
+)
+from pyruntime.reference import merge as twin
+
+_MAX_RESULT_BYTES = 2**35  # the kernel numbers its 16-byte vectors with 32 bits
+_SMALL_BYTES = 1 << 20
+_MAX_CHECKED_LAYOUTS = 1024
+Shape = tuple[int, ...]
+
+_checked_layouts: dict[object, tuple[Shape, RepeatedLaunch, Callable[..., None]]] = {}
+
+
+def helix_post_process(
+    gathered_o: Any, gathered_stats: Any, scale: float = 1.0, *, out: Any = None
+) -> Array:
+    """Merge the ranks' partial attention into [tokens, heads * head_size], times `scale`.
+
+    `gathered_o` is [cp_size, tokens, heads * head_size], float16 or bfloat16, and holds each
+    shard's normalised output. `gathered_stats` is [cp_size, tokens, heads, 2], float32, and holds
+    its largest score and its sum of exp(score - largest). Sum 0 or max -inf marks an empty shard.
+    """
+    o, stats = as_array(gathered_o, "gathered_o"), as_array(gathered_stats, "gathered_stats")
+    scale = finite_number(scale, "scale")
+    if out is None and is_gpu_array(o) and type(stats) is type(o):
+        return _merge_on_gpu(o, stats, scale)
+    out = None if out is None else as_array(out, "out")
+    is_gpu, shape = _check_gathered(o, stats, out)
+    if out is None:
+        out = np.empty(shape, o.dtype)
+    check_dtype(out.dtype, "out", [o.dtype])
+    check_shape(out.shape, "out", tokens=shape[0], features=shape[1])
+    check_dense(out, "out", 16)
+    check_writable(out, "out")
+    (kernel if is_gpu else twin).merge(o, stats, 0, out, None, scale)
+    if is_gpu:
+        keep_until_done(o, stats, out)
+    return out
+
+
+def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
+    """A decode loop repeats a few layouts, and waits for the host. So each is checked only once."""
+    o_data, stats_data, dtype = o.data, stats.data, o.dtype
+    places = (
+        o_data.device_id,
+        stats_data.device_id,
+        cupy.cuda.runtime.getDevice(),
+        o_data.ptr % 16,
+    )
+    layout = (places, dtype, o.shape, o.strides, stats.dtype, stats.shape, stats.strides)
+    if (known := _checked_layouts.get(layout)) is None:
+        _, shape = _check_gathered(o, stats, None)
+        if 0 in shape:
+            return cupy.empty(shape, dtype)
+        if len(_checked_layouts) >= _MAX_CHECKED_LAYOUTS:
+            _checked_layouts.clear()
+        launch = kernel.plan(places[0], dtype, dtype, stats.shape, 0, math.prod(shape))
+        keep = keep_for_a_while if o.nbytes < _SMALL_BYTES else keep_until_done
+        known = _checked_layouts[layout] = (shape, launch, keep)
+    shape, launch, keep = known
+    out = cupy.ndarray(shape, dtype)  # needs no hold: its pool follows the stream
+    launch(cupy.cuda.get_current_stream().ptr, out.data.ptr, 0, o_data.ptr, stats_data.ptr, scale)
+    keep(o, stats)
+    return out
+
+
+def merge_attention_states(o: Any, stats: Any, *, cp_dim: int = 0) -> tuple[Array, Array]:
+    """Merge the shards along axis `cp_dim`. The result is again a state, so merges can be chained.
+
+    `stats` is float32 [cp, tokens, heads, n], [tokens, cp, heads, n] or [tokens, heads, cp, n],
+    where n is 2 for (max, sum) and 1 for the natural log-sum-exp. `o` is float16, bfloat16 or
+    float32, with the same first three axes and then the head size. Unless `cp_dim` is 2, its last
+    two axes may be joined.
+    """
+    o, stats = as_array(o, "o"), as_array(stats, "stats")
+    is_gpu = on_gpu(o=o, stats=stats)
+    cp_dim = whole_number(cp_dim, "cp_dim", 0, 2)
+    check_dtype(o.dtype, "o", [FLOAT16, BFLOAT16, FLOAT32])
+    check_dtype(stats.dtype, "stats", [FLOAT32])
+    if stats.ndim != 4 or stats.shape[3] not in (1, 2):
+        raise InvalidArgument(
+            "stats: expected four axes, the last of 2 (max, sum) or 1 (log-sum-exp), "
+            f"got {list(stats.shape)}"
+        )
+    shared_axes = 2 if o.ndim == 3 and cp_dim < 2 else 3
+    if o.shape[:-1] != stats.shape[:shared_axes]:
+        raise InvalidArgument(
+            f"o: expected the first three axes of stats, {list(stats.shape[:3])}, and then the "
+            f"head size, got {list(o.shape)}"
+        )
+    shape, stats_shape = (a.shape[:cp_dim] + a.shape[cp_dim + 1 :] for a in (o, stats))
+    _check_heads("o", shape, o.dtype, stats.shape[2] if shared_axes == 2 else 1)
+    check_dense(o, "o", 16)
+    check_dense(stats, "stats")
+    empty = cupy.empty if is_gpu else np.empty
+    merged, merged_stats = empty(shape, o.dtype), empty(stats_shape, FLOAT32)
+    (kernel if is_gpu else twin).merge(o, stats, cp_dim, merged, merged_stats)
+    if is_gpu:
+        keep_until_done(o, stats)
+    return merged, merged_stats
+
+
+def _check_gathered(o: Array, stats: Array, out: Array | None) -> tuple[bool, Shape]:
+    """Whether the arrays are on the GPU, and the shape of the result."""
+    is_gpu = on_gpu(gathered_o=o, gathered_stats=stats, out=out)
+    check_shape(stats.shape, "gathered_stats", cp_size=None, tokens=None, heads=None, max_and_sum=2)
+    cp_size, tokens, heads, _ = stats.shape
+    check_shape(o.shape, "gathered_o", cp_size=cp_size, tokens=tokens, features=None)
+    check_dtype(o.dtype, "gathered_o", [FLOAT16, BFLOAT16])
+    check_dtype(stats.dtype, "gathered_stats", [FLOAT32])
+    _check_heads("gathered_o", o.shape[1:], o.dtype, heads)
+    check_dense(o, "gathered_o", 16)
+    check_dense(stats, "gathered_stats")
+    return is_gpu, o.shape[1:]
+
+
+def _check_heads(name: str, result_shape: Shape, dtype: np.dtype, heads_in_row: int) -> None:
+    features = result_shape[-1]
+    if heads_in_row == 0 or features % heads_in_row:
+        raise InvalidArgument(
+            f"{name}: expected a last axis that {heads_in_row} heads divide, got {features}"
+        )
+    head_size, step = features // heads_in_row, 16 // dtype.itemsize
+    if head_size == 0 or head_size % step:
+        raise InvalidArgument(
+            f"{name}: expected a head size that is a multiple of {step} (16 bytes), got {head_size}"
+        )
+    if (size := math.prod(result_shape) * dtype.itemsize) > _MAX_RESULT_BYTES:
+        raise InvalidArgument(
+            f"{name}: expected at most {_MAX_RESULT_BYTES:,} bytes a shard, got {size:,}"
+        )

@@ -1,0 +1,1 @@
+"""Helix: one context spread over several ranks."""

@@ -1,0 +1,44 @@
+"""The Helix step: attend over this rank's pages, exchange, merge."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pyruntime.operands import FLOAT32, Array, TokenBatch, Window
+from pyruntime.parallel.group import Group
+
+
+class Operations(Protocol):
+    """The kernels, or their twins."""
+
+    @property
+    def attend(self) -> Callable[..., None]: ...
+
+    @property
+    def merge(self) -> Callable[..., None]: ...
+
+    @property
+    def empty(self) -> Callable[..., Array]: ...
+
+
+def attend_across_ranks(
+    operations: Operations,
+    group: Group,
+    queries: Array,
+    cache: Array,
+    batch: TokenBatch,
+    window: Window,
+    scale: float,
+    out: Array,
+) -> None:
+    """Fill `out` [tokens, heads / ranks, head_size] with this rank's heads, over all the keys.
+
+    What is exchanged has the size of the queries, however long the contexts are.
+    """
+    ranks = group.shard.size
+    if ranks == 1:
+        operations.attend(queries, cache, batch, window, scale, out)
+        return
+    partial = operations.empty((ranks, *out.shape), out.dtype)
+    stats = operations.empty((ranks, *out.shape[:2], 2), FLOAT32)
+    operations.attend(queries, cache, batch, window, scale, partial, stats)
+    operations.merge(*group.all_to_all(partial, stats), 0, out)

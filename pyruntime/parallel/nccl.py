@@ -1,0 +1,61 @@
+"""NCCL's collectives on CuPy arrays. They run on the current stream, and can be captured."""
+
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from pyruntime.errors import MissingDependency
+from pyruntime.memory.cuda import cuda_major, cupy, import_gpu_module, install_command
+from pyruntime.operands import Array, Shard
+
+logger = logging.getLogger("pyruntime")
+
+
+def _library() -> Any:
+    nccl = import_gpu_module("cupy.cuda.nccl")
+    if not nccl.available:
+        raise MissingDependency(
+            f"NCCL cannot be loaded: run {install_command('mpi', f'nccl-cuda{cuda_major()}')}"
+        )
+    return nccl
+
+
+class Nccl:
+    @staticmethod
+    def prepare(shard: Shard, shares_gpus: bool) -> Any:
+        """Set NCCL up in this process. Rank 0 gets the id that all ranks then connect with."""
+        if shares_gpus:
+            # NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own.
+            os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-{shard.rank}")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+            if shard.rank == 0:
+                logger.warning("Several ranks share one GPU: results are right, but slow.")
+        nccl = _library()
+        return nccl.get_unique_id() if shard.rank == 0 else None
+
+    def __init__(self, shard: Shard, unique_id: Any) -> None:
+        self._nccl = _library()
+        self._ranks = shard.size
+        self._comm = self._nccl.NcclCommunicator(shard.size, unique_id, shard.rank)
+
+    def all_to_all(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        nccl, stream = self._nccl, cupy.cuda.get_current_stream().ptr
+        received = tuple(cupy.empty(array.shape, array.dtype) for array in arrays)
+        nccl.groupStart()
+        for source, target in zip(arrays, received, strict=True):
+            size = source.nbytes // self._ranks
+            for peer in range(self._ranks):
+                self._comm.send(source.data.ptr + peer * size, size, nccl.NCCL_UINT8, peer, stream)
+                self._comm.recv(target.data.ptr + peer * size, size, nccl.NCCL_UINT8, peer, stream)
+        nccl.groupEnd()
+        return received
+
+    def all_reduce(self, array: Array) -> None:
+        nccl, stream = self._nccl, cupy.cuda.get_current_stream().ptr
+        kind = getattr(nccl, f"NCCL_{array.dtype.name.upper()}")
+        self._comm.allReduce(
+            array.data.ptr, array.data.ptr, array.size, kind, nccl.NCCL_SUM, stream
+        )
