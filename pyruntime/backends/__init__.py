@@ -1,0 +1,1 @@
+"""The three suppliers of the forward pass's operations."""

@@ -1,0 +1,62 @@
+"""From a user's `backend`, `device` and `dtype` to a back end."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from pyruntime.backends.base import Backend
+from pyruntime.backends.cpu import CpuBackend
+from pyruntime.backends.cuda import CudaBackend
+from pyruntime.backends.tensorrt import TensorRtBackend
+from pyruntime.errors import InvalidArgument
+from pyruntime.memory.cuda import gpu_present
+from pyruntime.memory.device import CudaDevice, HostDevice
+from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32
+
+logger = logging.getLogger("pyruntime")
+
+BACKENDS = ("auto", "cuda", "tensorrt", "cpu")
+DTYPES = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32)}
+
+
+def resolve_name(name: str, quiet: bool = False) -> str:
+    if name not in BACKENDS:
+        raise InvalidArgument(f"backend: expected one of {', '.join(BACKENDS)}, got {name!r}")
+    if name != "auto":
+        return name
+    if gpu_present():
+        return "cuda"
+    if not quiet:
+        logger.warning("No NVIDIA GPU was found, so the cpu back end is used.")
+    return "cpu"
+
+
+def create_backend(
+    name: str, device: int | None, dtype: Any, stored_dtype: np.dtype, max_tokens: int
+) -> Backend:
+    if name == "cpu":
+        if device is not None:
+            raise InvalidArgument(f"device: the cpu back end takes none, got {device!r}")
+        return CpuBackend(
+            HostDevice(), _resolve_dtype(dtype, name, FLOAT32, (FLOAT32,)), max_tokens
+        )
+    default = BFLOAT16 if stored_dtype == BFLOAT16 else FLOAT16
+    resolved = _resolve_dtype(dtype, name, default, (FLOAT16, BFLOAT16))
+    gpu = CudaDevice(device)
+    with gpu.activate():
+        return (CudaBackend if name == "cuda" else TensorRtBackend)(gpu, resolved, max_tokens)
+
+
+def _resolve_dtype(
+    dtype: Any, backend: str, default: np.dtype, allowed: tuple[np.dtype, ...]
+) -> np.dtype:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name == "auto":
+        return default
+    names = [each.name for each in allowed]
+    if name not in names:
+        raise InvalidArgument(
+            f"dtype: expected auto or {' or '.join(names)} on the {backend} back end, got {name!r}"
+        )
+    return DTYPES[name]

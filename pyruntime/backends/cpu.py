@@ -1,0 +1,27 @@
+"""The NumPy twins as a back end."""
+
+from pyruntime.backends.base import Backend
+from pyruntime.reference.attention import attend
+from pyruntime.reference.embed import embed, gather_rows
+from pyruntime.reference.linear import linear
+from pyruntime.reference.lora import describe, lora_delta
+from pyruntime.reference.merge import merge
+from pyruntime.reference.norm import normalize
+from pyruntime.reference.pages import edit_table, fork_beams
+from pyruntime.reference.rotary import rotate_and_append
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    embed = staticmethod(embed)
+    gather_rows = staticmethod(gather_rows)
+    normalize = staticmethod(normalize)
+    linear = staticmethod(linear)
+    rotate_and_append = staticmethod(rotate_and_append)
+    attend = staticmethod(attend)
+    merge = staticmethod(merge)
+    lora_delta = staticmethod(lora_delta)
+    describe_lora = staticmethod(describe)
+    edit_table = staticmethod(edit_table)
+    fork_beams = staticmethod(fork_beams)

@@ -1,0 +1,69 @@
+"""What the two GPU back ends share: every operation but `linear`, scratch memory and graphs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from pyruntime.backends.base import Backend, Replay
+from pyruntime.kernels import attention, embed, loader, lora, merge, norm, pages, rotary
+from pyruntime.kernels.loader import KernelSpec, Target
+from pyruntime.memory.cuda import cupy
+from pyruntime.memory.device import CudaDevice
+
+
+def shared_specs(dtype: np.dtype, head_size: int, target: Target) -> list[KernelSpec]:
+    return [
+        *attention.specs(dtype, head_size, target),
+        *rotary.specs(dtype, head_size),
+        *embed.specs(dtype),
+        *norm.specs(dtype),
+        *lora.specs(dtype),
+        *pages.specs(),
+    ]
+
+
+class GpuBackend(Backend):
+    device: CudaDevice
+
+    gather_rows = staticmethod(embed.gather_rows)
+    embed = staticmethod(embed.embed)
+    normalize = staticmethod(norm.normalize)
+    rotate_and_append = staticmethod(rotary.rotate_and_append)
+    attend = staticmethod(attention.attend)
+    merge = staticmethod(merge.merge)
+    lora_delta = staticmethod(lora.lora_delta)
+    describe_lora = staticmethod(lora.describe)
+    edit_table = staticmethod(pages.edit_table)
+    fork_beams = staticmethod(pages.fork_beams)
+
+    def __init__(self, device: CudaDevice, dtype: np.dtype, max_tokens: int) -> None:
+        super().__init__(device, dtype, max_tokens)
+        # Graphs and eager steps take turns on one stream, so their temporaries can overlap. The
+        # pool holds nothing else and is never trimmed, which keeps a graph's addresses valid.
+        self._scratch = cupy.cuda.MemoryPool()
+
+    def reserve_scratch(self, size: int) -> None:
+        # The pool splits and rejoins this one block, and so never asks the driver again.
+        self._scratch.malloc(size)
+
+    def scratch(self) -> AbstractContextManager[object]:
+        return cupy.cuda.using_allocator(self._scratch.malloc)
+
+    def capture(self, step: Callable[[], object]) -> Replay:
+        stream = self.device.stream
+        stream.begin_capture()
+        try:
+            step()
+        finally:
+            graph = stream.end_capture()
+        return graph.launch
+
+    @property
+    def num_compilations(self) -> int:
+        return loader.num_loaded()
+
+    def close(self) -> None:
+        self.device.synchronize()
+        self._scratch.free_all_blocks()
+        self.device.release_unused()

@@ -1,0 +1,52 @@
+"""`linear` by TensorRT engines."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from pyruntime.backends.gpu import GpuBackend, shared_specs
+from pyruntime.engine.linear import EngineLinear
+from pyruntime.kernels.loader import KernelSpec, current_target, preload
+from pyruntime.memory.device import CudaDevice
+from pyruntime.operands import Array, Linear
+
+
+class TensorRtBackend(GpuBackend):
+    name = "tensorrt"
+
+    def __init__(self, device: CudaDevice, dtype: np.dtype, max_tokens: int) -> None:
+        super().__init__(device, dtype, max_tokens)
+        self._engines = EngineLinear(device, max_tokens)
+
+    def linear(
+        self,
+        x: Array,
+        layer: Linear,
+        residual: Array | None = None,
+        delta: Array | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        return self._engines(x, layer, residual, delta, out)
+
+    def padded(self, tokens: int) -> int:
+        return self._engines.buckets[bisect.bisect_left(self._engines.buckets, tokens)]
+
+    def graph_sizes(self, max_rows: int) -> Sequence[int]:
+        return [size for size in self._engines.buckets if size <= self.padded(max_rows)]
+
+    def warm_up_sizes(self) -> Sequence[int]:
+        return self._engines.buckets
+
+    def load_kernels(
+        self, layers: Iterable[Linear], head_size: int, others: Iterable[KernelSpec]
+    ) -> None:
+        preload([*shared_specs(self.dtype, head_size, current_target()), *others])
+
+    @property
+    def num_compilations(self) -> int:
+        return super().num_compilations + self._engines.num_compilations
+
+    def close(self) -> None:
+        self._engines.close()
+        super().close()

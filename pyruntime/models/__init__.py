@@ -1,0 +1,1 @@
+"""Checkpoints, their configuration, the model families and the one forward pass."""

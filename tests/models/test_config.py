@@ -1,0 +1,189 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyruntime.errors import InvalidArgument
+from pyruntime.models.config import read_architecture
+from pyruntime.models.families import FAMILIES
+from tests import tiny
+
+LLAMA = {"model_type": "llama", "hidden_size": 256, "num_attention_heads": 2}
+LLAMA3_SCALING = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+def read_with_transformers(config, folder):
+    from transformers import AutoConfig
+
+    (folder / "config.json").write_text(json.dumps(config))
+    return AutoConfig.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *({"model_type": name} for name in FAMILIES if name != "ministral"),
+        {"model_type": "mistral", "sliding_window": None, "head_dim": None},
+        {"model_type": "qwen2", "num_key_value_heads": None, "num_attention_heads": 16},
+        {"model_type": "qwen3", "hidden_size": 1024, "use_sliding_window": True},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 0},
+        {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0},
+        {
+            "model_type": "mistral",
+            "num_hidden_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        {"model_type": "gpt2", "n_inner": 64, "num_attention_heads": 6},
+    ],
+    ids=str,
+)
+def test_defaults_and_windows_are_those_of_transformers(config, tmp_path):
+    ours, theirs = read_architecture(config), read_with_transformers(config, tmp_path)
+    heads, layers = theirs.num_attention_heads, theirs.num_hidden_layers
+    assert (ours.vocab_size, ours.hidden_size) == (theirs.vocab_size, theirs.hidden_size)
+    assert (ours.num_heads, ours.num_layers) == (heads, layers)
+    assert ours.num_kv_heads == getattr(theirs, "num_key_value_heads", heads)
+    assert ours.head_size == (getattr(theirs, "head_dim", None) or theirs.hidden_size // heads)
+    assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.tied == theirs.tie_word_embeddings
+    assert ours.end_ids == (() if theirs.eos_token_id is None else (theirs.eos_token_id,))
+    if ours.family == "gpt2":
+        expected = theirs.n_inner or 4 * theirs.n_embd, theirs.layer_norm_epsilon
+    else:
+        expected = theirs.intermediate_size, theirs.rms_norm_eps
+    assert (ours.intermediate_size, ours.norm_eps) == expected
+    window = getattr(theirs, "sliding_window", None)
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * layers
+    assert ours.windows == tuple(window if "sliding" in kind else None for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    "rotary",
+    [
+        {},
+        {"rope_theta": 1000000, "rope_scaling": None},
+        {"rope_parameters": {"rope_theta": 1e5, "rope_type": "default"}},
+        {"rope_theta": 5e4, "rope_parameters": {"rope_type": "default"}},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "linear", "rope_type": "default", "factor": 3.0}},
+        {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **LLAMA3_SCALING}},
+        {"rope_scaling": YARN},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 128},
+        {"rope_parameters": YARN | {"factor": None}},
+        {"rope_parameters": YARN | {"attention_factor": 0.8}},
+        {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 1.0}},
+        {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0}},
+        {"rope_parameters": YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False}},
+    ],
+    ids=str,
+)
+def test_rotary_table_is_that_of_transformers(rotary, tmp_path):
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    ours = read_architecture(LLAMA | rotary).rotary
+    theirs = LlamaRotaryEmbedding(read_with_transformers(LLAMA | rotary, tmp_path))
+    np.testing.assert_allclose(ours.frequencies, theirs.inv_freq.numpy(), rtol=4e-7)
+    assert ours.scale == pytest.approx(theirs.attention_scaling, rel=1e-12)
+
+
+def test_every_spelling_of_llama3_scaling_gives_one_table():
+    spellings = [
+        {"rope_theta": 500000.0, "rope_scaling": {"type": "llama3", **LLAMA3_SCALING}},
+        {"rope_theta": 500000, "rope_scaling": {"rope_type": "llama3", **LLAMA3_SCALING}},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3_SCALING}},
+    ]
+    (table,) = {read_architecture(LLAMA | spelling).rotary for spelling in spellings}
+    assert table.frequencies[-1] == pytest.approx(500000 ** (-126 / 128) / 8)
+
+
+def test_yarn_extends_the_context():
+    config = LLAMA | {"rope_scaling": YARN}
+    assert read_architecture(config | {"max_position_embeddings": 512}).max_positions == 2048
+    assert read_architecture(config | {"max_position_embeddings": 4096}).max_positions == 4096
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation", "expected"),
+    [(5, [7, 9, 7], (7, 9)), ([5, 6], None, (5, 6)), (5, 0, (0,)), (None, None, ()), (-1, [], ())],
+)
+def test_end_ids(in_config, in_generation, expected):
+    config = LLAMA | {"eos_token_id": in_config}
+    assert read_architecture(config, {"eos_token_id": in_generation}).end_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type: expected one of llama.*got 'gemma'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type.*got 'dynamic'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor.*got nothing"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "one set of rotary"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads: expected a divisor"),
+        ({"num_attention_heads": 3}, "hidden_size: expected a multiple"),
+        ({"head_dim": 7}, "even size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers: expected an integer from 1 to 4096"),
+        ({"vocab_size": "32000"}, "vocab_size.*got '32000'"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"layer_types": ["sliding_attention"] * 32}, "layer_types"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights"),
+    ],
+)
+def test_refusals_name_the_setting(change, message):
+    with pytest.raises(InvalidArgument, match=message):
+        read_architecture(LLAMA | change)
+
+
+SCALARS = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-2, 130),
+    st.integers(),
+    st.floats(),
+    st.floats(0, 100),
+    st.text(max_size=3),
+)
+VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(max_size=3), SCALARS)
+ROTARY_KEYS = [*YARN, *LLAMA3_SCALING, "rope_theta", "beta_fast", "beta_slow", "mscale", "truncate"]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(derandomize=True, deadline=None, max_examples=120)
+@given(data=st.data())
+def test_any_damage_gives_a_sound_architecture_or_one_line(name, data):
+    config = tiny.make_config(name).to_dict()
+    for _ in range(data.draw(st.integers(1, 2))):
+        section, keys = config, sorted(config)
+        if isinstance(config.get("rope_parameters"), dict) and data.draw(st.booleans()):
+            section, keys = config["rope_parameters"], ROTARY_KEYS
+        key = data.draw(st.sampled_from(keys))
+        section[key] = data.draw(VALUES)
+        if data.draw(st.integers(0, 5)) == 0:
+            del section[key]
+    try:
+        found = read_architecture(config)
+    except InvalidArgument as error:
+        assert "config.json" in str(error) and "\n" not in str(error)
+        return
+    assert min(found.vocab_size, found.hidden_size, found.head_size, found.max_positions) > 0
+    assert found.num_heads % found.num_kv_heads == 0
+    assert len(found.windows) == found.num_layers
+    assert all(0 <= token < found.vocab_size for token in found.end_ids)
+    if found.rotary:
+        assert len(found.rotary.frequencies) * 2 == found.head_size
+        assert np.isfinite([*found.rotary.frequencies, found.rotary.scale]).all()

@@ -1,0 +1,227 @@
+import dataclasses
+import functools
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+from pyruntime.errors import InvalidArgument
+from pyruntime.memory.device import CudaDevice, HostDevice
+from pyruntime.models import transfer
+from pyruntime.models.checkpoint import Checkpoint
+from pyruntime.models.config import read_architecture
+from pyruntime.models.layout import shard_range
+from pyruntime.models.weights import ALIGNMENT, load_weights, random_weights, weight_bytes
+from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32, Shard
+from tests import tiny
+from tests.support import HALF_TYPES, to_host
+
+HOST = HostDevice()
+# Its matrices are larger than the block of noise that random weights are made from.
+WIDE = read_architecture(
+    {
+        "model_type": "qwen2",
+        "vocab_size": 5000,
+        "hidden_size": 512,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        return tiny.save_tiny(name, folder), Checkpoint(folder)
+
+    return save
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Every matrix takes several pieces, and the ring goes round many times."""
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 3000)
+
+
+def arrays_of(value, path=""):
+    if dataclasses.is_dataclass(value):
+        children = vars(value).items()
+    elif isinstance(value, tuple):
+        children = enumerate(value)
+    else:
+        return {path: value} if hasattr(value, "shape") else {}
+    return {k: v for key, child in children for k, v in arrays_of(child, f"{path}/{key}").items()}
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for path, array in actual.items():
+        assert (array.dtype, array.shape) == (expected[path].dtype, expected[path].shape), path
+        assert to_host(array).tobytes() == expected[path].tobytes(), path
+
+
+def expected_arrays(model):
+    """What `arrays_of` should find, taken from transformers' modules."""
+    body, gpt2 = model.base_model, model.config.model_type == "gpt2"
+    modules = {"/head": [model.lm_head], "/head/norm": [body.ln_f if gpt2 else body.norm]}
+    for index, layer in enumerate(body.h if gpt2 else body.layers):
+        attention, mlp = layer.attn if gpt2 else layer.self_attn, layer.mlp
+        parts = {
+            "qkv": [attention.c_attn] if gpt2 else [getattr(attention, f"{x}_proj") for x in "qkv"],
+            "qkv/norm": [layer.ln_1 if gpt2 else layer.input_layernorm],
+            "output": [attention.c_proj if gpt2 else attention.o_proj],
+            "up": [mlp.c_fc] if gpt2 else [mlp.gate_proj, mlp.up_proj],
+            "up/norm": [layer.ln_2 if gpt2 else layer.post_attention_layernorm],
+            "down": [mlp.c_proj if gpt2 else mlp.down_proj],
+        }
+        if hasattr(attention, "q_norm"):
+            parts |= {"query_norm": [attention.q_norm], "key_norm": [attention.k_norm]}
+        modules |= {f"/layers/{index}/{name}": part for name, part in parts.items()}
+
+    arrays = {"/embedding": model.get_input_embeddings().weight.detach().numpy()}
+    if gpt2:
+        arrays["/position_embedding"] = body.wpe.weight.detach().numpy()
+    for path, joined in modules.items():
+        for kind in ("weight", "bias"):
+            if getattr(joined[0], kind, None) is not None:
+                rows = np.concatenate([getattr(part, kind).detach().numpy() for part in joined])
+                arrays[f"{path}/{kind}"] = rows.T if gpt2 and path != "/head" else rows
+    return arrays
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_weights_are_those_of_transformers(saved, small_chunks, name, dtype):
+    model, checkpoint = saved(name)
+    weights = load_weights(checkpoint, HOST, dtype)
+    arrays = arrays_of(dataclasses.replace(weights, rotary=None))
+    assert_same(arrays, {path: x.astype(dtype) for path, x in expected_arrays(model).items()})
+    assert all(x.flags.c_contiguous and x.ctypes.data % 16 == 0 for x in arrays.values())
+    assert (weights.head.weight is weights.embedding) == model.config.tie_word_embeddings
+    assert weights.head.float32_output
+    up = weights.layers[0].up
+    assert (up.activation, up.gated) == (("gelu_tanh", False) if name == "gpt2" else ("silu", True))
+    padding = weight_bytes(checkpoint.config, dtype) - model.num_parameters() * dtype.itemsize
+    assert 0 <= padding < ALIGNMENT * len(arrays)
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+def test_16_bit_checkpoints_convert_as_in_torch(stored, dtype, tmp_path):
+    import torch
+
+    model = tiny.make_model("gpt2").to(getattr(torch, stored))
+    model.transformer.save_pretrained(tmp_path)  # with no prefix, as GPT-2 is published
+    checkpoint = Checkpoint(tmp_path)
+    assert checkpoint.config.dtype.name == stored
+    expected = expected_arrays(model.to(getattr(torch, dtype.name)).float())
+    actual = arrays_of(load_weights(checkpoint, HOST, dtype))
+    assert_same(actual, {path: x.astype(dtype) for path, x in expected.items()})
+
+
+@pytest.mark.parametrize("stored", [FLOAT32, BFLOAT16], ids=str)
+def test_overflow_of_float16_is_refused(stored, tmp_path):
+    tiny.save_tiny("llama", tmp_path)
+    tensors = {k: v.astype(stored) for k, v in load_file(tmp_path / "model.safetensors").items()}
+    tensors["lm_head.weight"][-1, -1] = -70000
+    save_file(tensors, tmp_path / "model.safetensors")
+    with HOST.activate(), pytest.raises(InvalidArgument, match="lm_head.*float16; use bfloat16"):
+        load_weights(Checkpoint(tmp_path), HOST, FLOAT16)
+
+
+@pytest.mark.parametrize(("name", "size"), [("llama3", 3), ("llama-biased", 4), ("gpt2", 2)])
+def test_the_ranks_slices_make_up_the_whole(saved, small_chunks, name, size):
+    _, checkpoint = saved(name)
+    whole = arrays_of(load_weights(checkpoint, HOST, FLOAT32))
+    shards = [Shard(rank, size) for rank in range(size)]
+    ranks = [arrays_of(load_weights(checkpoint, HOST, FLOAT32, shard)) for shard in shards]
+    for path, expected in whole.items():
+        slices = [rank[path] for rank in ranks if path in rank]
+        if re.search("/(output|down)/weight", path):
+            assert all(part.shape[1] % 8 == 0 for part in slices)
+            slices = [np.concatenate(slices, axis=1)]
+        elif re.search("/up/(weight|bias)", path):
+            halves = zip(*(np.split(x, 1 + checkpoint.config.gated) for x in slices), strict=True)
+            slices = [np.concatenate([part for half in halves for part in half])]
+        elif re.search("/(output|down)/bias", path):
+            assert [path in rank for rank in ranks] == [True] + [False] * (size - 1)
+        assert all(np.array_equal(part, expected) for part in slices), path
+    sizes = [weight_bytes(checkpoint.config, FLOAT32, shard) for shard in [Shard(), *shards]]
+    assert sizes[0] > max(sizes[1:])
+
+
+def test_ranks_must_divide_the_heads():
+    with pytest.raises(InvalidArgument, match="divides the model's 8 attention heads, got 3"):
+        weight_bytes(WIDE, FLOAT16, Shard(0, 3))
+
+
+@settings(derandomize=True, deadline=None)
+@given(size=st.integers(1, 500), ranks=st.integers(1, 9))
+def test_shard_ranges_cover_everything_evenly(size, ranks):
+    runs = [shard_range(size, Shard(rank, ranks)) for rank in range(ranks)]
+    assert [item for run in runs for item in run] == list(range(size))
+    assert max(map(len, runs)) - min(map(len, runs)) < 16
+    assert size < ranks or all(runs)
+    assert size < 8 * ranks or all(run.start % 8 == 0 for run in runs)
+
+
+def test_the_file_does_not_stay_in_memory(tmp_path):
+    tiny.save_tiny("llama", tmp_path, vocab_size=100_000)
+    path = tmp_path / "model.safetensors"
+    checkpoint = Checkpoint(tmp_path)
+    load_weights(checkpoint, HOST, FLOAT32)
+    maps = Path("/proc/self/smaps").read_text()
+    (resident,) = re.findall(rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: +(\d+) kB", maps)
+    assert int(resident) * 1024 < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize(("terminal", "progress"), [(True, True), (True, False), (False, True)])
+def test_the_progress_bar_shows_only_on_a_terminal(saved, capsys, monkeypatch, terminal, progress):
+    _, checkpoint = saved("llama")
+    capsys.readouterr()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    load_weights(checkpoint, HOST, FLOAT32, progress=progress)
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert ("Loading" in printed.err) == (terminal and progress)
+
+
+def test_random_weights_are_seeded_noise_with_unit_gains():
+    weights = random_weights(WIDE, HOST, FLOAT32)
+    assert_same(arrays_of(random_weights(WIDE, HOST, FLOAT32)), arrays_of(weights))
+    assert weights.embedding.std() == pytest.approx(0.02, rel=0.01)
+    assert len(np.unique(weights.head.weight, axis=0)) == WIDE.vocab_size
+    assert not np.array_equal(weights.layers[0].down.weight, weights.layers[1].down.weight)
+    assert (weights.layers[1].up.norm.weight == 1).all()
+    other_rank = random_weights(WIDE, HOST, FLOAT32, Shard(1, 2))
+    assert np.array_equal(other_rank.layers[1].qkv.weight, weights.layers[1].qkv.weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(("name", "shard"), [("qwen3", Shard()), ("gpt2", Shard(1, 2))])
+def test_the_gpu_gets_the_same_weights(saved, small_chunks, name, shard, dtype):
+    _, checkpoint = saved(name)
+    device = CudaDevice()
+    with device.activate():
+        arrays = arrays_of(load_weights(checkpoint, device, dtype, shard))
+        assert_same(arrays, arrays_of(load_weights(checkpoint, HOST, dtype, shard)))
+    assert all(array.data.ptr % ALIGNMENT == 0 for array in arrays.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_the_gpu_makes_the_same_random_weights(dtype):
+    device = CudaDevice()
+    with device.activate():
+        arrays = arrays_of(random_weights(WIDE, device, dtype))
+        assert_same(arrays, arrays_of(random_weights(WIDE, HOST, dtype)))
