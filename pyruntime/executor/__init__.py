@@ -1,0 +1,1 @@
+"""Requests, the scheduler, KV pages, adapters and the step loop."""
