@@ -1,0 +1,57 @@
+"""The bytes that each token adds to a text.
+
+A token's own decoding is no use for streaming: it loses part of a character, or a leading space.
+"""
+
+import re
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile("<0x([89A-F][0-9A-F])>")  # SentencePiece's name for a non-ASCII byte
+# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
+}
+
+
+class Pieces(dict[int, bytes]):
+    """Maps an id to its bytes inside a text, each worked out at its first use."""
+
+    def __init__(self, vocabulary: tokenizers.Tokenizer) -> None:
+        self._vocabulary = vocabulary
+        added = vocabulary.get_added_tokens_decoder()
+        self._special = {index for index, token in added.items() if token.special}
+        self._byte_level = self._join("Ã", "©") == "é"
+        self.byte_fallback = self._join("<0xC3>", "<0xA9>") == "é"
+
+    def is_text(self, token_id: int) -> bool:
+        return self._token(token_id) is not None
+
+    def first(self, token_id: int) -> bytes:
+        """The token's bytes at the very start of a text."""
+        return self._bytes(token_id)
+
+    def __missing__(self, token_id: int) -> bytes:
+        piece = self[token_id] = self._bytes(token_id, "a")
+        return piece
+
+    def _token(self, token_id: int) -> str | None:
+        if token_id in self._special or not 0 <= token_id < 2**32:
+            return None
+        return self._vocabulary.id_to_token(token_id)
+
+    def _bytes(self, token_id: int, *before: str) -> bytes:
+        token = self._token(token_id)
+        if token is None:
+            return b""
+        if self._byte_level and all(character in _BYTE_OF for character in token):
+            return bytes(_BYTE_OF[character] for character in token)
+        if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        return self._join(*before, token).removeprefix("".join(before)).encode()
+
+    def _join(self, *tokens: str) -> str:
+        decoder = self._vocabulary.decoder
+        return " ".join(tokens) if decoder is None else decoder.decode(list(tokens))
