@@ -1,0 +1,71 @@
+"""One rank's share of a decode step over a million tokens on the 8B shape, without the links.
+
+The projection adds an assumed cost for each collective. Nothing here runs on several GPUs.
+"""
+
+from collections.abc import Iterator
+
+import cupy
+import numpy as np
+
+from pyruntime.backends.choice import create_backend
+from pyruntime.models.config import read_architecture
+from pyruntime.models.transformer import StepInputs, Transformer
+from pyruntime.models.weights import random_weights, weight_bytes
+from pyruntime.operands import BFLOAT16, FLOAT32, PAGE_SIZE, Shard, TokenBatch, Window
+from pyruntime.parallel.group import Group
+from scripts.benchmarks import timing
+from scripts.benchmarks.results import Result
+from scripts.benchmarks.shapes import SHAPES
+
+CONTEXT = 2**20
+ASSUMED_COLLECTIVE_MICROSECONDS = 15  # of about 8 KB over NVLink, where latency is all
+COLLECTIVES_A_LAYER = 3
+
+
+def run() -> Iterator[Result]:
+    for ranks in (2, 4, 8):
+        yield from _one_share(ranks)
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _one_share(ranks: int) -> list[Result]:
+    config, group = read_architecture(SHAPES["8B"]), Group()
+    group.shard = Shard(ranks - 1, ranks)  # holds the newest page; its collectives do nothing
+    backend = create_backend("cuda", None, "bfloat16", BFLOAT16, 1)
+    device, pages = backend.device, CONTEXT // PAGE_SIZE // ranks
+    with device.activate():
+        model = Transformer(
+            config, random_weights(config, device, BFLOAT16, group.shard), backend, group, Window()
+        )
+        cache = timing.random_normal(
+            (pages, 2, config.num_kv_heads, PAGE_SIZE, config.head_size), BFLOAT16
+        )
+        caches = [cache.copy() for _ in range(config.num_layers)]
+        indices = ([0], [CONTEXT - 1], [np.random.default_rng(0).permutation(pages)])
+        rows, positions, table = (device.upload(np.array(each, np.int32)) for each in indices)
+        batch = TokenBatch(rows, positions, table, group.shard, settled=True)
+        step = StepInputs(cupy.ones((1, CONTEXT), np.int32), batch, [(slice(0, 1), batch)])
+        logits = device.empty((1, config.vocab_size), FLOAT32)
+
+        def decode() -> None:
+            with backend.scratch():
+                model.logits(model.forward(step, caches), logits)
+
+        decode()
+        if not 0 < logits.get().std() < np.inf:
+            raise AssertionError("expected finite logits")
+        share = timing.median_microseconds(backend.capture(decode), device.stream) / 1e3
+    read = (
+        len(caches) * cache.nbytes
+        + weight_bytes(config, BFLOAT16, group.shard)
+        - model.weights.embedding.nbytes
+    )
+    links = config.num_layers * COLLECTIVES_A_LAYER * ASSUMED_COLLECTIVE_MICROSECONDS / 1e3
+    case = f"8B, 1M tokens, {ranks} ranks"
+    return [
+        Result(
+            "Helix, one rank's share", case, "ms", share, limit=1e3 * read / timing.copy_bandwidth()
+        ),
+        Result("Helix, projected step", case, "ms", share + links),
+    ]

@@ -1,0 +1,72 @@
+"""The two model shapes, as folders with a configuration and a tokenizer but no weights."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from pyruntime import LLM
+
+VOCAB_SIZE = 128_256
+_LLAMA_3 = {
+    "model_type": "llama",
+    "vocab_size": VOCAB_SIZE,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "1B": {
+        **_LLAMA_3,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "8B": {
+        **_LLAMA_3,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "tie_word_embeddings": False,
+    },
+}
+
+_random = np.random.default_rng(0)
+
+
+def fresh_prompts(count: int, length: int) -> list[list[int]]:
+    """Never the same twice, so that no prefix is shared."""
+    return _random.integers(0, VOCAB_SIZE, (count, length)).tolist()
+
+
+def weight_bytes_read(shape: str) -> int:
+    """By one decode step: every matrix but the embedding table."""
+    hidden, inner, layers = (
+        SHAPES[shape][key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers")
+    )
+    return 2 * hidden * (layers * (5 * hidden // 2 + 3 * inner) + VOCAB_SIZE)
+
+
+def kv_bytes_a_token(shape: str) -> int:
+    return SHAPES[shape]["num_hidden_layers"] * SHAPES[shape]["hidden_size"]
+
+
+@contextlib.contextmanager
+def random_llm(shape: str, backend: str, **settings: Any) -> Iterator[LLM]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+        tokenizer = tokenizers.Tokenizer(
+            tokenizers.models.BPE({f"Ġ{i}": i for i in range(VOCAB_SIZE)}, [])
+        )
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        tokenizer.save(str(Path(folder, "tokenizer.json")))
+        with LLM(folder, backend, "bfloat16", random_weights=True, **settings) as llm:
+            yield llm
