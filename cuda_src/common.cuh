@@ -118,15 +118,19 @@ DEVICE float warp_max(float x) {
   return x;
 }
 
-// Every thread gets the block's sum. The block must consist of whole warps.
-DEVICE float block_sum(float x) {
-  __shared__ float partial[WARP];
-  x = warp_sum(x);
+// Every thread gets the block's result. The block must consist of whole warps, and zero must be
+// neutral to REDUCE_WARP.
+template <typename T, T (*REDUCE_WARP)(T)>
+DEVICE T block_reduce(T x) {
+  __shared__ T partial[WARP];
+  x = REDUCE_WARP(x);
   __syncthreads();  // an earlier call may still be reading
   if (lane_id() == 0) partial[warp_id()] = x;
   __syncthreads();
-  return warp_sum(lane_id() < blockDim.x / WARP ? partial[lane_id()] : 0.0f);
+  return REDUCE_WARP(lane_id() < blockDim.x / WARP ? partial[lane_id()] : T(0));
 }
+
+DEVICE float block_sum(float x) { return block_reduce<float, warp_sum<WARP>>(x); }
 
 // Lets the kernel behind in the stream start. It still waits for this one's results.
 DEVICE void start_next_kernel() {

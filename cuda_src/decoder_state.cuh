@@ -216,12 +216,4 @@ DEVICE u64 warp_max_key(u64 key) {
   return u64(high) << 32 | low;
 }
 
-// Every thread gets the block's largest key.
-DEVICE u64 block_max_key(u64 key) {
-  __shared__ u64 partial[WARP];
-  key = warp_max_key(key);
-  __syncthreads();  // an earlier call may still be reading
-  if (lane_id() == 0) partial[warp_id()] = key;
-  __syncthreads();
-  return warp_max_key(lane_id() < blockDim.x / WARP ? partial[lane_id()] : 0);
-}
+DEVICE u64 block_max_key(u64 key) { return block_reduce<u64, warp_max_key>(key); }
