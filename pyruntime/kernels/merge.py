@@ -10,7 +10,7 @@ from pyruntime.kernels.loader import KernelSpec, load, spec
 from pyruntime.memory.cuda import cupy
 from pyruntime.operands import Array, ceil_div
 
-_THREADS = 128
+_SMALL_GRID_THREADS = 16_384  # up to here, small blocks reach more multiprocessors
 _FILLING_THREADS = 131_072  # about what it takes to keep memory busy
 # (shards that a lane asks for at once, lanes that share a vector)
 _LAYOUTS = ((4, 1), (4, 2), (4, 4), (4, 8), (8, 8))
@@ -53,5 +53,6 @@ def plan(
     fitting = [each for each in _LAYOUTS if each[1] == 1 or vectors * each[1] <= _FILLING_THREADS]
     batch, ways = next((each for each in fitting if math.prod(each) >= shards), fitting[-1])
     kernel = load(spec("merge.cu", "merge", in_dtype, out_dtype, stats_shape[-1], batch, ways))
-    blocks, sizes = ceil_div(vectors * ways, _THREADS), (shards, inner, vectors // heads, heads)
-    return RepeatedLaunch(kernel, blocks, _THREADS, None, None, None, None, 1.0, *sizes)
+    threads = 128 if vectors * ways <= _SMALL_GRID_THREADS else 256
+    blocks, sizes = ceil_div(vectors * ways, threads), (shards, inner, vectors // heads, heads)
+    return RepeatedLaunch(kernel, blocks, threads, None, None, None, None, 1.0, *sizes)
