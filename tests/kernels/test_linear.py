@@ -22,6 +22,7 @@ LAYERS = {
         "gated": True,
         "bias": True,
     },
+    "narrow": {"rows": 3080},
     "middling": {"rows": 4104},
     "gelu": {"rows": 72, "norm": "layer", "bias": True, "activation": "gelu"},
     "gelu_tanh": {"rows": 72, "activation": "gelu_tanh"},
