@@ -28,7 +28,9 @@ class Completion:
 class TextWatcher:
     """Decodes in the step loop, so that a stop string ends a request that nobody is reading."""
 
-    def __init__(self, tokenizer: Tokenizer | None, prompt: list[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, prompt: Sequence[int], stop: Sequence[str]
+    ) -> None:
         self._stream = TextStream(tokenizer, prompt, stop) if tokenizer else None
         self._arguments = (tokenizer, prompt, stop)
         self.pieces: deque[str] = deque()

@@ -83,7 +83,7 @@ def _post_process(device: Device, decoder: BatchDecoder, work: Work, logits: Arr
         histories = [device.download(decoder.ids[row, : work.start + 1]) for row in rows]
         calls = [(logits, [history().tolist() for history in histories])]
     else:
-        calls = [(logits[i : i + 1], [sequence.tokens + drafts[:i]]) for i in range(len(logits))]
+        calls = [(logits[i : i + 1], [[*sequence.tokens, *drafts[:i]]]) for i in range(len(logits))]
     try:
         for beam_logits, tokens in calls:
             job.callback(job.request_id, beam_logits[None], tokens, device.stream)

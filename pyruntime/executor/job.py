@@ -1,5 +1,6 @@
 """A request as the step loop sees it: checked against the model, and copied at submission."""
 
+import array
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ class Job:
 
     request_id: int
     vocab_size: int
-    prompt: list[int]  # an id of vocab_size + i stands for row i of prompt_table
+    prompt: "array.array[int]"  # an id of vocab_size + i stands for row i of prompt_table
     settings: DecodeSettings
     streaming: bool
     pad_id: int | None
@@ -96,7 +97,7 @@ def prepare_job(
     return Job(
         request_id=request.request_id,
         vocab_size=config.vocab_size,
-        prompt=prompt.tolist(),
+        prompt=array.array("i", prompt.tobytes()),
         settings=settings,
         streaming=request.is_streaming,
         pad_id=_scalar(request.pad_id),
@@ -113,22 +114,22 @@ def prepare_job(
     )
 
 
-def _scalar(array: np.ndarray | None, default: object = None) -> Any:
-    return default if array is None else array.item()
+def _scalar(tensor: np.ndarray | None, default: object = None) -> Any:
+    return default if tensor is None else tensor.item()
 
 
-def _required(array: np.ndarray | None, name: str, reason: str = "") -> np.ndarray:
-    if array is None:
+def _required(tensor: np.ndarray | None, name: str, reason: str = "") -> np.ndarray:
+    if tensor is None:
         raise InvalidArgument(f"{name}: required{reason}, but not set")
-    return array
+    return tensor
 
 
-def _tokens(array: np.ndarray | None, limit: int, name: str) -> tuple[int, ...]:
-    if array is None:
+def _tokens(tensor: np.ndarray | None, limit: int, name: str) -> tuple[int, ...]:
+    if tensor is None:
         return ()
-    if len(array) > limit:
-        raise InvalidArgument(f"{name}: expected at most {limit} tokens, got {len(array)}")
-    return tuple(array.tolist())
+    if len(tensor) > limit:
+        raise InvalidArgument(f"{name}: expected at most {limit} tokens, got {len(tensor)}")
+    return tuple(tensor.tolist())
 
 
 def _check_ids(ids: np.ndarray, vocab_size: int, name: str, virtual_ids: int = 0) -> None:

@@ -1,5 +1,7 @@
 """Prompt lookup: guess that the context goes on as it did after its last few tokens before."""
 
+from collections.abc import Sequence
+
 _NGRAM_SIZES = (3, 2)  # longer matches first; a single token is a poor guide
 
 
@@ -10,7 +12,7 @@ class NgramIndex:
         self._latest_end: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def continuation(self, tokens: list[int], most: int) -> list[int]:
+    def continuation(self, tokens: Sequence[int], most: int) -> list[int]:
         for end in range(self._indexed, len(tokens)):
             for size in _NGRAM_SIZES:
                 if end >= size:

@@ -118,7 +118,7 @@ class StepLoop:
 
         if tokens or reason is FinishReason.END_ID:
             outputs.cum_log_prob = result.cum_log_prob
-        sequence.tokens += tokens
+        sequence.tokens.extend(tokens)
         outputs.log_probs += result.log_probs[: len(tokens)]
         if logits:
             outputs.step_logits += list(logits()[: len(tokens), None].copy())

@@ -20,7 +20,7 @@ def sampled_response(
         logits = [_stack([step[0] for step in outputs.step_logits[skipped:]], job.vocab_size)]
     return Response(
         job.request_id,
-        [sequence.tokens[sequence.prompt_length + skipped :]],
+        [sequence.tokens[sequence.prompt_length + skipped :].tolist()],
         is_final=reason is not None,
         finish_reason=reason,
         error=outputs.error,

@@ -1,6 +1,5 @@
 """A request inside the step loop."""
 
-import array
 import hashlib
 import itertools
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ class Sequence:
         self.width = job.settings.beam_width
         self.prompt_length = len(job.prompt)
         self.max_length = self.prompt_length + job.settings.max_new_tokens
-        self.tokens = list(job.prompt)  # those that the host knows; with beams, the prompt only
+        self.tokens = job.prompt[:]  # those that the host knows; with beams, the prompt only
         self.length = self.prompt_length  # tokens on the device once the queued steps have run
         self.in_flight = 0  # queued steps whose token the host has not seen
         self.computed = 0  # positions whose keys and values the queued steps will have stored
@@ -48,6 +47,7 @@ class Sequence:
         self.has_drafts = bool(job.draft_tokens or job.prompt_lookup)
         self._lookup = NgramIndex() if job.prompt_lookup else None
         self._digests: list[bytes] = []
+        self._hash = hashlib.sha256()  # of all that the last digest covers
 
     @property
     def is_searching(self) -> bool:
@@ -74,14 +74,14 @@ class Sequence:
 
         It covers every token up to the page's end, and whatever else alters them.
         """
-        digests, page_bytes = self._digests, 4 * PAGE_SIZE
+        digests, page_bytes = self._digests, self.tokens.itemsize * PAGE_SIZE
         if len(digests) < pages:
-            unnamed = self.tokens[len(digests) * PAGE_SIZE : pages * PAGE_SIZE]
-            tokens = array.array("i", unnamed).tobytes()
-            digest = digests[-1] if digests else self._variant_digest()
+            tokens = self.tokens[len(digests) * PAGE_SIZE : pages * PAGE_SIZE].tobytes()
+            if not digests:
+                self._hash.update(self._variant_digest())
             for start in range(0, len(tokens), page_bytes):
-                digest = hashlib.sha256(digest + tokens[start : start + page_bytes]).digest()
-                digests.append(digest)
+                self._hash.update(tokens[start : start + page_bytes])
+                digests.append(self._hash.digest())
         return digests
 
     def _variant_digest(self) -> bytes:

@@ -56,7 +56,7 @@ def rich_request():
 
 def test_the_least_request_is_greedy_with_everything_off():
     job = prepare(make_request())
-    assert (job.request_id, job.prompt, job.settings.max_new_tokens) == (9, [1, 2, 3], 4)
+    assert (job.request_id, [*job.prompt], job.settings.max_new_tokens) == (9, [1, 2, 3], 4)
     assert (job.settings.top_k, job.settings.end_ids) == (1, ())
     assert (job.draft_tokens, job.prompt_lookup) == ((), 0)
     assert job.streaming is job.return_log_probs is False
@@ -86,7 +86,7 @@ def test_a_given_temperature_of_one_samples():
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 def test_the_other_fields_reach_the_job_and_survive_a_pickle(dtype):
     job = pickle.loads(pickle.dumps(prepare(rich_request(), dtype)))
-    assert job.prompt == [VOCAB + 1, 0, VOCAB - 1]
+    assert [*job.prompt] == [VOCAB + 1, 0, VOCAB - 1]
     assert (job.pad_id, job.lora_task_id, job.prompt_lookup, job.draft_tokens) == (0, 0, 5, (3,))
     assert job.streaming and job.return_log_probs and job.return_generation_logits
     assert job.settings.log_probs and not job.return_context_logits
@@ -137,7 +137,7 @@ def test_a_request_may_reach_each_limit():
 
 
 def test_pad_id_takes_nothing_from_the_prompt():
-    assert prepare(make_request(input_ids=[0, 5, 0], pad_id=0)).prompt == [0, 5, 0]
+    assert prepare(make_request(input_ids=[0, 5, 0], pad_id=0)).prompt.tolist() == [0, 5, 0]
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def run_under_shortage(seed, config):
                 assert stored[place] == context
             if work.samples:
                 sequence.in_flight -= 1
-                sequence.tokens += [int(random.integers(2))] * (sequence.width == 1)
+                sequence.tokens.extend([int(random.integers(2))] * (sequence.width == 1))
             if sequence.length == sequence.max_length:
                 scheduler.remove(sequence)
     assert all(pool.available == pool.size for pool in pages.pools)
