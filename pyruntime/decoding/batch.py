@@ -127,7 +127,7 @@ class BatchDecoder:
             )
         rows = encode_rows(row, len(tokens), prompt_length, cum_log_prob, settings)
         write(state.rows[row : row + width], rows.view(np.int32))
-        sequence = np.asarray(tokens, np.int32)
+        sequence = np.array(tokens, np.int32)  # a view would stop the caller's array from growing
         for beam in range(row, row + width):
             write(state.ids[beam, : len(sequence)], sequence)
         if settings.bad_words or settings.stop_words:

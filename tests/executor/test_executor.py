@@ -163,6 +163,17 @@ def test_a_callback_that_exits_fails_its_own_request(executor):
     assert respond(executor, PROMPT).finish_reason == "length"
 
 
+def test_a_profiler_that_keeps_the_loops_frames_does_no_harm(tiny):
+    frames = []
+    threading.setprofile(lambda frame, *_: frames.append(frame))
+    try:
+        with Executor(tiny("llama")[0], "cpu") as executor:
+            response = executor.submit(make_request(PROMPT, 4)).result()
+    finally:
+        threading.setprofile(None)
+    assert frames and response.error is None and len(response.output_ids[0]) == 4
+
+
 def test_ctrl_c_at_any_point_of_a_call_leaves_no_lock_held(tiny):
     def interrupt_at(point):
         points = itertools.count()
