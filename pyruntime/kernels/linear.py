@@ -28,10 +28,10 @@ class Tiling(NamedTuple):
         return max(ring, self.warps * self.tokens * (self.rows + 4) * 4)
 
 
-# For up to so many tokens: (rows, warps, depth, stages) for layers of up to each of _WIDTHS rows,
-# and for wider ones. Narrow ones need small tiles to fill the GPU. Large tiles re-read x less
+# For up to so many tokens: (rows, warps, depth, stages) for layers within each of _ROW_LIMITS,
+# and for taller ones. Short ones need small tiles to fill the GPU. Large tiles re-read x less
 # often, which also saves power: at 32 tokens the card runs at its limit, and lowers its clock.
-_WIDTHS = (3072, 4096, 8192)
+_ROW_LIMITS = (3072, 4096, 8192)
 _TILINGS = {
     1: ((16, 8, 1024, 3), (16, 8, 1024, 3), (16, 8, 512, 4), (32, 8, 512, 3)),
     8: ((16, 8, 512, 4), (16, 8, 512, 4), (32, 8, 256, 4), (32, 8, 256, 4)),
@@ -110,7 +110,7 @@ def epilogue(
 @functools.cache
 def _choose_tiling(tokens: int, rows: int, max_shared_bytes: int) -> Tiling:
     capacity = min(count for count in _TILINGS if count >= tokens)
-    tiling = Tiling(capacity, *_TILINGS[capacity][bisect.bisect_left(_WIDTHS, rows)])
+    tiling = Tiling(capacity, *_TILINGS[capacity][bisect.bisect_left(_ROW_LIMITS, rows)])
     while tiling.shared_bytes + _STATIC_SHARED_BYTES > max_shared_bytes:
         tiling = tiling._replace(stages=tiling.stages - 1)
     return tiling

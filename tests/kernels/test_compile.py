@@ -68,7 +68,7 @@ def all_specs(target):
         norm = Norm(plain.weight[0], 1e-5) if dtype == BFLOAT16 else None
         gated = {"norm": norm, "gated": True, "weight": np.empty((16_384, 8), dtype)}
         head = {"norm": norm, "float32_output": True, "weight": np.empty((5000, 8), dtype)}
-        for changes in ({}, gated, head):
+        for changes in ({}, {"weight": np.empty((4096, 8), dtype)}, gated, head):
             specs += linear.specs(dataclasses.replace(plain, **changes), target)
     return set(specs)
 

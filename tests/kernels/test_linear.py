@@ -15,15 +15,15 @@ LAYERS = {
     "plain": {"rows": 200},
     "qkv": {"rows": 328, "norm": "rms", "bias": True},
     "gated": {"rows": 2 * 136, "norm": "rms", "activation": "silu", "gated": True},
-    "wide gated": {
+    "tall gated": {
         "rows": 2 * 8200,
         "norm": "rms",
         "activation": "relu",
         "gated": True,
         "bias": True,
     },
-    "narrow": {"rows": 3080},
-    "middling": {"rows": 4104},
+    "tall 3080": {"rows": 3080},
+    "tall 4104": {"rows": 4104},
     "gelu": {"rows": 72, "norm": "layer", "bias": True, "activation": "gelu"},
     "gelu_tanh": {"rows": 72, "activation": "gelu_tanh"},
     "head": {"rows": 331, "norm": "rms", "float32_output": True},
@@ -116,14 +116,24 @@ class TestCudaLinear:
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qkv", "middling", "wide gated"])
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(("column", "name"), [(1, "plain"), (2, "plain"), (3, "gated")])
+def test_every_tiling_on_a_few_blocks(monkeypatch, column, name, dtype):
+    """For racecheck, which takes minutes over the layers that really have these tilings."""
+    monkeypatch.setattr(linear, "_ROW_LIMITS", (0,) * column)
+    monkeypatch.setattr(linear, "_choose_tiling", linear._choose_tiling.__wrapped__)
+    check_cuda_linear(name, dtype, (1, 7, 9, 16, 30, 31, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qkv", "tall 4104", "tall gated"])
 def test_the_tilings_of_gpus_with_less_shared_memory(portable, name):
     check_cuda_linear(name, BFLOAT16, (1, 8, 16, 30, 64))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize("name", ["qkv", "wide gated"])
+@pytest.mark.parametrize("name", ["qkv", "tall gated"])
 def test_epilogue_equals_its_twin(name, dtype):
     random = np.random.default_rng(0)
     layer = make_layer(random, dtype, 8, **LAYERS[name]).without_norm
