@@ -40,12 +40,9 @@ def keep(stream: Any, objects: object) -> None:
         _enqueue(cupy.cuda.runtime.getDevice(), stream, objects)
 
 
-def keep_for_a_while(*objects: object) -> None:
-    """Keep small objects for the current stream's work. Many calls share the cost of one event."""
-    stream = cupy.cuda.get_current_stream()
-    if is_capturing(stream):
-        return
-    _returned.append((cupy.cuda.runtime.getDevice(), stream, objects))
+def keep_for_a_while(gpu: int, stream: Any, objects: object) -> None:
+    """`keep`, for small objects, also in a capture. Many calls share the cost of one event."""
+    _returned.append((gpu, stream, objects))
     if len(_returned) >= _SHARING_AN_EVENT:
         release_finished()
 

@@ -1,7 +1,6 @@
 """Joining attention over shards of the keys into attention over all of them."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ _SMALL_BYTES = 1 << 20
 _MAX_CHECKED_LAYOUTS = 1024
 Shape = tuple[int, ...]
 
-_checked_layouts: dict[object, tuple[Shape, RepeatedLaunch, Callable[..., None]]] = {}
+_checked_layouts: dict[object, tuple[Shape, RepeatedLaunch, bool]] = {}
 
 
 def helix_post_process(
@@ -42,9 +41,11 @@ def helix_post_process(
     shard's normalised output. `gathered_stats` is [cp_size, tokens, heads, 2], float32, and holds
     its largest score and its sum of exp(score - largest). Sum 0 or max -inf marks an empty shard.
     """
-    o, stats = as_array(gathered_o, "gathered_o"), as_array(gathered_stats, "gathered_stats")
-    scale = finite_number(scale, "scale")
-    if out is None and is_gpu_array(o) and type(stats) is type(o):
+    o, stats, scale = gathered_o, gathered_stats, finite_number(scale, "scale")
+    if not (both_cupy := type(o) is type(stats) and is_gpu_array(o)):
+        o, stats = as_array(o, "gathered_o"), as_array(stats, "gathered_stats")
+        both_cupy = type(o) is type(stats) and is_gpu_array(o)
+    if both_cupy and out is None:
         return _merge_on_gpu(o, stats, scale)
     out = None if out is None else as_array(out, "out")
     is_gpu, shape = _check_gathered(o, stats, out)
@@ -62,13 +63,8 @@ def helix_post_process(
 
 def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
     """A decode loop repeats a few layouts, and waits for the host. So each is checked only once."""
-    o_data, stats_data, dtype = o.data, stats.data, o.dtype
-    places = (
-        o_data.device_id,
-        stats_data.device_id,
-        cupy.cuda.runtime.getDevice(),
-        o_data.ptr % 16,
-    )
+    o_data, stats_data, dtype, gpu = o.data, stats.data, o.dtype, cupy.cuda.runtime.getDevice()
+    places = (gpu, o_data.device_id, stats_data.device_id, o_data.ptr % 16)
     layout = (places, dtype, o.shape, o.strides, stats.dtype, stats.shape, stats.strides)
     if (known := _checked_layouts.get(layout)) is None:
         _, shape = _check_gathered(o, stats, None)
@@ -76,13 +72,16 @@ def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
             return cupy.empty(shape, dtype)
         if len(_checked_layouts) >= _MAX_CHECKED_LAYOUTS:
             _checked_layouts.clear()
-        launch = kernel.plan(places[0], dtype, dtype, stats.shape, 0, math.prod(shape))
-        keep = keep_for_a_while if o.nbytes < _SMALL_BYTES else keep_until_done
-        known = _checked_layouts[layout] = (shape, launch, keep)
-    shape, launch, keep = known
+        launch = kernel.plan(gpu, dtype, dtype, stats.shape, 0, math.prod(shape))
+        known = _checked_layouts[layout] = (shape, launch, o.nbytes < _SMALL_BYTES)
+    shape, launch, is_small = known
+    stream = cupy.cuda.get_current_stream(gpu)
     out = cupy.ndarray(shape, dtype)  # needs no hold: its pool follows the stream
-    launch(cupy.cuda.get_current_stream().ptr, out.data.ptr, 0, o_data.ptr, stats_data.ptr, scale)
-    keep(o, stats)
+    launch(stream.ptr, out.data.ptr, 0, o_data.ptr, stats_data.ptr, scale)
+    if is_small:
+        keep_for_a_while(gpu, stream, (o, stats))
+    else:
+        keep_until_done(o, stats)
     return out
 
 

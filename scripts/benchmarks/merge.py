@@ -25,7 +25,8 @@ RECORDED = {
 
 
 def run() -> list[Result]:
-    return [*map(_time_shape, RECORDED), _time_eager_call()]
+    # Host time comes first, before torch.compile's worker processes compete for the CPU.
+    return [_time_eager_call(), *map(_time_shape, RECORDED)]
 
 
 def torch_merge(o: Any, stats: Any) -> Any:
