@@ -163,6 +163,36 @@ def test_a_callback_that_exits_fails_its_own_request(executor):
     assert respond(executor, PROMPT).finish_reason == "length"
 
 
+def test_a_step_runs_no_more_lines_when_ten_times_as_many_requests_wait(tiny):
+    def lines_of_a_step(waiting):
+        lines, marks, queued = itertools.count(), [], threading.Event()
+
+        def trace(frame, *_):
+            if frame.f_globals["__name__"].startswith("pyruntime.executor"):
+                next(lines)
+                return trace
+            return None
+
+        def mark(*_):
+            queued.wait(60)
+            marks.append(next(lines))
+
+        before = threading.gettrace()
+        threading.settrace(trace)
+        try:
+            with Executor(tiny("llama")[0], "cpu", max_batch_size=1) as executor:
+                running = executor.submit(make_request(PROMPT, 5, logits_post_processor=mark))
+                for _ in range(waiting):
+                    executor.submit(make_request(PROMPT))
+                queued.set()
+                running.result()
+        finally:
+            threading.settrace(before)
+        return marks[4] - marks[3]
+
+    assert lines_of_a_step(500) == lines_of_a_step(50) > 100
+
+
 def test_a_profiler_that_keeps_the_loops_frames_does_no_harm(tiny):
     frames = []
     threading.setprofile(lambda frame, *_: frames.append(frame))
