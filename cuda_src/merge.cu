@@ -11,10 +11,10 @@
 template <typename In, typename Out, int STATS, int BATCH, int WAYS>
 __global__ void __launch_bounds__(256)
     merge(Out* merged, float* merged_stats, const uint4* outputs, const float* stats, float scale,
-          int shards, u32 inner, u32 head_vectors, u32 heads) {
+          int shards, u32 inner, u32 head_vectors, u32 heads, bool is_small_grid) {
   constexpr int SIZE = Vector<In>::SIZE, VECTORS_PER_WARP = WARP / WAYS;
   // Large grids that queue up early land unevenly on the multiprocessors.
-  if (gridDim.x <= 128) start_next_kernel();
+  if (is_small_grid) start_next_kernel();
 
   const u32 warp = blockIdx.x * (blockDim.x / WARP) + warp_id();
   const u32 vector = warp * VECTORS_PER_WARP + lane_id() % VECTORS_PER_WARP;

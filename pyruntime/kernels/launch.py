@@ -3,6 +3,8 @@
 import ctypes
 import struct
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from pyruntime.errors import PyruntimeError
 from pyruntime.memory.cuda import cupy, driver
 
 Extent = int | tuple[int, ...]
+Arguments = tuple[Any, ...]
 
 _SLOT_BYTES = 8
 
@@ -59,31 +62,34 @@ class Kernel:
 class RepeatedLaunch:
     """One launch of which only the leading arguments change, for calls that count microseconds.
 
-    Those are given as plain numbers, addresses included. `arguments` shows their types.
+    `changing` shows their types. `queue` takes them as plain numbers, addresses included.
     """
 
-    def __init__(self, kernel: Kernel, blocks: int, threads: int, *arguments: Any) -> None:
-        self._kernel, self._config = kernel, _new_config(kernel._dependent_launch)
+    def __init__(
+        self, kernel: Kernel, blocks: int, threads: int, changing: Arguments, fixed: Arguments
+    ) -> None:
+        self._name, self._config = kernel.name, _new_config(kernel._dependent_launch)
         _set_geometry(self._config, blocks, threads)
-        self._packing = _Packing(arguments)
-        self._address = self._packing.pack(arguments)
+        self._packing = _Packing(changing + fixed)
+        address = self._packing.pack(changing + fixed)
+        self._write = self._packing.writer(len(changing))
+        self._launch = partial(kernel._launch, self._config, kernel._handle, address, 0)
         self._stream, self._lock = 0, threading.Lock()
 
-    def __call__(self, stream: int, *values: float) -> None:
-        kernel = self._kernel
+    def queue(self, stream: int, values: tuple[float, ...]) -> None:
         with self._lock:
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
-            self._packing.writers[len(values)](self._packing.slots, 0, *values)
-            (status,) = kernel._launch(self._config, kernel._handle, self._address, 0)
+            self._write(*values)
+            (status,) = self._launch()
         if status:
-            raise PyruntimeError(f"launching {kernel.name} failed: {status.name}")
+            raise PyruntimeError(f"launching {self._name} failed: {status.name}")
 
 
 class _Packing:
     """Gives each value an eight-byte slot. The driver reads as much of it as the kernel takes."""
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, arguments: Arguments) -> None:
         codes: list[str] = []
         first_slots = []
         for argument in arguments:
@@ -92,16 +98,17 @@ class _Packing:
                 codes += "q" * len(argument)
             else:
                 codes.append("f4x" if isinstance(argument, float | np.floating) else "q")
-        # By how many of the leading slots they fill.
-        self.writers = [
-            struct.Struct("<" + "".join(codes[:n])).pack_into for n in range(len(codes) + 1)
-        ]
-        self.slots = (ctypes.c_int64 * len(codes))()
-        start = ctypes.addressof(self.slots)
+        self._codes, self._slots = codes, (ctypes.c_int64 * len(codes))()
+        self._write_all = self.writer(len(codes))
+        start = ctypes.addressof(self._slots)
         addresses = [start + slot * _SLOT_BYTES for slot in first_slots]
         self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         self._address = ctypes.addressof(self._pointers)
         self._has_structs = any(isinstance(argument, tuple) for argument in arguments)
+
+    def writer(self, slots: int) -> Callable[..., None]:
+        """A function that fills this many of the leading slots with its arguments."""
+        return partial(struct.Struct("<" + "".join(self._codes[:slots])).pack_into, self._slots, 0)
 
     def pack(self, arguments: Any) -> int:
         if self._has_structs:
@@ -112,7 +119,7 @@ class _Packing:
             ]
         array = cupy.ndarray
         values = [value.data.ptr if isinstance(value, array) else value or 0 for value in arguments]
-        self.writers[-1](self.slots, 0, *values)
+        self._write_all(*values)
         return self._address
 
 

@@ -35,7 +35,7 @@ def merge(
         )
         stats_address = 0 if merged_stats is None else merged_stats.data.ptr
         addresses = (merged.data.ptr, stats_address, outputs.data.ptr, stats.data.ptr)
-        launch(cupy.cuda.get_current_stream().ptr, *addresses, scale)
+        launch.queue(cupy.cuda.get_current_stream().ptr, (*addresses, scale))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,6 +53,8 @@ def plan(
     fitting = [each for each in _LAYOUTS if each[1] == 1 or vectors * each[1] <= _FILLING_THREADS]
     batch, ways = next((each for each in fitting if math.prod(each) >= shards), fitting[-1])
     kernel = load(spec("merge.cu", "merge", in_dtype, out_dtype, stats_shape[-1], batch, ways))
-    threads = 128 if vectors * ways <= _SMALL_GRID_THREADS else 256
-    blocks, sizes = ceil_div(vectors * ways, threads), (shards, inner, vectors // heads, heads)
-    return RepeatedLaunch(kernel, blocks, threads, None, None, None, None, 1.0, *sizes)
+    is_small_grid = vectors * ways <= _SMALL_GRID_THREADS
+    threads = 128 if is_small_grid else 256
+    blocks = ceil_div(vectors * ways, threads)
+    fixed = (shards, inner, vectors // heads, heads, is_small_grid)
+    return RepeatedLaunch(kernel, blocks, threads, (None, None, None, None, 1.0), fixed)

@@ -7,12 +7,15 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from pyruntime.memory.cuda import cupy
 
 _CAPTURE_IMPLICIT = 906  # cudaErrorStreamCaptureImplicit
-_SHARING_AN_EVENT = 32
+_CALLS_SHARING_AN_EVENT = 128
+_BYTES_SHARING_AN_EVENT = 64 << 20
 
 _lock = threading.RLock()  # re-entrant: a finalizer that runs under it may itself hold something
 _sweeping = threading.Lock()
@@ -20,7 +23,7 @@ _sweeping = threading.Lock()
 _queues: dict[tuple[int, int], deque[tuple[Any, object]]] = defaultdict(deque)
 # By GPU. Making and destroying an event costs more than the rest of a hold.
 _spare_events: dict[int, list[Any]] = defaultdict(list)
-# (GPU, stream, object) of each ended lease or small hold that has no event yet.
+# (GPU, stream, object) of each ended lease or shared hold that has no event yet.
 _returned: deque[tuple[int, Any, object]] = deque()
 
 
@@ -40,11 +43,13 @@ def keep(stream: Any, objects: object) -> None:
         _enqueue(cupy.cuda.runtime.getDevice(), stream, objects)
 
 
-def keep_for_a_while(gpu: int, stream: Any, objects: object) -> None:
-    """`keep`, for small objects, also in a capture. Many calls share the cost of one event."""
-    _returned.append((gpu, stream, objects))
-    if len(_returned) >= _SHARING_AN_EVENT:
-        release_finished()
+def keep_for_a_while(gpu: int, stream: Any, objects: object, nbytes: int) -> None:
+    """`keep`, also in a capture. The smaller the objects, the more calls share one event."""
+    calls = len(_returned) + 1
+    if calls < _CALLS_SHARING_AN_EVENT and calls * nbytes < _BYTES_SHARING_AN_EVENT:
+        _returned.append((gpu, stream, objects))
+    elif not is_capturing(stream):
+        keep(stream, objects)
 
 
 def release_finished(wait: bool = False) -> None:
@@ -108,11 +113,11 @@ def _sweep() -> None:
                 _spare_events[key[0]].append(queue.popleft()[0])
             if not queue:
                 del _queues[key]
-        by_stream: dict[tuple[int, int], tuple[Any, list[object]]] = {}
-        for _ in range(len(_returned)):
-            gpu, stream, owner = _returned.popleft()
-            by_stream.setdefault((gpu, stream.ptr), (stream, []))[1].append(owner)
-        for (gpu, _), (stream, owners) in by_stream.items():
+        by_stream: dict[tuple[int, Any], list[object]] = defaultdict(list)
+        returned = [_returned.popleft() for _ in range(len(_returned))]
+        for place, run in groupby(returned, itemgetter(0, 1)):
+            by_stream[place] += map(itemgetter(2), run)
+        for (gpu, stream), owners in by_stream.items():
             _settle(gpu, stream, owners)
     finally:
         _sweeping.release()

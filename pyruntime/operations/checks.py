@@ -59,8 +59,10 @@ def check_shape(shape: tuple[int, ...], name: str, **axes: int | None) -> None:
 
 def finite_number(value: Any, name: str) -> float:
     """A number that stays finite in a kernel's float32."""
+    if type(value) is float and abs(value) <= FLOAT32_MAX:  # spares the usual case the slow tests
+        return value
     number = value.item() if isinstance(value, np.generic) else value
-    is_real = type(number) is float or isinstance(number, numbers.Real)
+    is_real = isinstance(number, numbers.Real)
     if not (is_real and -FLOAT32_MAX <= number <= FLOAT32_MAX):
         raise InvalidArgument(f"{name}: expected a finite number, got {value!r:.40}")
     return float(value)

@@ -25,11 +25,10 @@ from pyruntime.operations.checks import (
 from pyruntime.reference import merge as twin
 
 _MAX_RESULT_BYTES = 2**35  # the kernel numbers its 16-byte vectors with 32 bits
-_SMALL_BYTES = 1 << 20
 _MAX_CHECKED_LAYOUTS = 1024
 Shape = tuple[int, ...]
 
-_checked_layouts: dict[object, tuple[Shape, RepeatedLaunch, bool]] = {}
+_checked_layouts: dict[object, tuple[RepeatedLaunch, Shape, int, int]] = {}
 
 
 def helix_post_process(
@@ -42,10 +41,10 @@ def helix_post_process(
     its largest score and its sum of exp(score - largest). Sum 0 or max -inf marks an empty shard.
     """
     o, stats, scale = gathered_o, gathered_stats, finite_number(scale, "scale")
-    if not (both_cupy := type(o) is type(stats) and is_gpu_array(o)):
-        o, stats = as_array(o, "gathered_o"), as_array(stats, "gathered_stats")
-        both_cupy = type(o) is type(stats) and is_gpu_array(o)
-    if both_cupy and out is None:
+    if out is None and type(o) is type(stats) and is_gpu_array(o):
+        return _merge_on_gpu(o, stats, scale)  # even as_array's two calls would show in its time
+    o, stats = as_array(o, "gathered_o"), as_array(stats, "gathered_stats")
+    if out is None and is_gpu_array(o) and is_gpu_array(stats):
         return _merge_on_gpu(o, stats, scale)
     out = None if out is None else as_array(out, "out")
     is_gpu, shape = _check_gathered(o, stats, out)
@@ -63,26 +62,27 @@ def helix_post_process(
 
 def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
     """A decode loop repeats a few layouts, and waits for the host. So each is checked only once."""
-    o_data, stats_data, dtype, gpu = o.data, stats.data, o.dtype, cupy.cuda.runtime.getDevice()
-    places = (gpu, o_data.device_id, stats_data.device_id, o_data.ptr % 16)
-    layout = (places, dtype, o.shape, o.strides, stats.dtype, stats.shape, stats.strides)
-    if (known := _checked_layouts.get(layout)) is None:
+    cuda, o_data, stats_data, dtype = cupy.cuda, o.data, stats.data, o.dtype
+    gpu, o_address = cuda.runtime.getDevice(), o_data.ptr
+    # `flags` and `strides` would each build an object, where `_c_contiguous` is a field.
+    is_dense = o._c_contiguous and stats._c_contiguous and not o_address % 16
+    is_usable = is_dense and o_data.device_id == stats_data.device_id == gpu
+    layout = (gpu, dtype, o.shape, stats.dtype, stats.shape)
+    if not is_usable or (known := _checked_layouts.get(layout)) is None:
         _, shape = _check_gathered(o, stats, None)
         if 0 in shape:
             return cupy.empty(shape, dtype)
         if len(_checked_layouts) >= _MAX_CHECKED_LAYOUTS:
             _checked_layouts.clear()
-        launch = kernel.plan(gpu, dtype, dtype, stats.shape, 0, math.prod(shape))
-        known = _checked_layouts[layout] = (shape, launch, o.nbytes < _SMALL_BYTES)
-    shape, launch, is_small = known
-    stream = cupy.cuda.get_current_stream(gpu)
-    out = cupy.ndarray(shape, dtype)  # needs no hold: its pool follows the stream
-    launch(stream.ptr, out.data.ptr, 0, o_data.ptr, stats_data.ptr, scale)
-    if is_small:
-        keep_for_a_while(gpu, stream, (o, stats))
-    else:
-        keep_until_done(o, stats)
-    return out
+        size = math.prod(shape)
+        launch = kernel.plan(gpu, dtype, dtype, stats.shape, 0, size)
+        known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize, o.nbytes)
+    launch, shape, out_bytes, in_bytes = known
+    stream, memory = cuda.get_current_stream(gpu), cuda.alloc(out_bytes)
+    launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_data.ptr, scale))
+    keep_for_a_while(gpu, stream, (o, stats), in_bytes)  # the result's pool follows the stream
+    array = cupy.ndarray
+    return array.__new__(array, shape, dtype, memory)  # as in NumPy, __init__ would add nothing
 
 
 def merge_attention_states(o: Any, stats: Any, *, cp_dim: int = 0) -> tuple[Array, Array]:

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -85,6 +87,10 @@ class TestAgainstFloat64:
         o, stats = np.zeros((4, 0, 32), FLOAT16), np.zeros((4, 0, 2, 2), FLOAT32)
         assert helix_post_process(place(o), place(stats)).shape == (0, 32)
 
+    def test_zero_shards_merge_to_zeros(self, place):
+        merged = helix_post_process(place(zeros(0, 3, 32)), place(GOOD_STATS[:0]))
+        assert merged.tolist() == zeros(3, 32).tolist()
+
     def test_nan_in_a_real_shard_stays_in_its_head(self, place):
         o, stats = np.ones((2, 1, 16), FLOAT16), np.ones((2, 1, 2, 2), FLOAT32)
         stats[1, 0, 0, 0] = np.nan
@@ -140,8 +146,11 @@ def test_bad_options_are_named():
 def test_mixed_places_and_misalignment_are_refused():
     with pytest.raises(InvalidArgument, match="gathered_stats: .*got one on the host"):
         helix_post_process(to_gpu(zeros(2, 3, 32)), GOOD_STATS)
+    helix_post_process(to_gpu(zeros(2, 3, 32)), to_gpu(GOOD_STATS))  # its layout is now known
     with pytest.raises(InvalidArgument, match="gathered_o: .*aligned to 16"):
         helix_post_process(to_gpu(zeros(193))[1:].reshape(2, 3, 32), to_gpu(GOOD_STATS))
+    with pytest.raises(InvalidArgument, match="gathered_o: expected a contiguous"):
+        helix_post_process(to_gpu(zeros(2, 3, 64))[..., ::2], to_gpu(GOOD_STATS))
 
 
 @pytest.mark.gpu
@@ -167,15 +176,29 @@ def test_a_captured_merge_follows_its_inputs():
     with cupy.cuda.Stream(non_blocking=True) as stream:
         gpu_o, gpu_stats = to_gpu(zeros(6, 2, 72)), to_gpu(stats)
         stream.begin_capture()
-        merged = helix_post_process(gpu_o, gpu_stats)
+        # More calls than share one event, which a capture could not ask about.
+        results = [helix_post_process(gpu_o, gpu_stats) for _ in range(300)]
         graph = stream.end_capture()
         gpu_o.set(o.reshape(6, 2, 72))
         graph.launch()
-        assert_close(merged, whole.reshape(2, 72), TOLERANCE[FLOAT16])
+        for merged in results:
+            assert_close(merged, whole.reshape(2, 72), TOLERANCE[FLOAT16])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 2048], ids=["small", "large"])
+@pytest.mark.parametrize(("tokens", "most_held"), [(1, 256), (2**12, 32), (2**16, 1)])
+def test_a_loop_of_merges_lets_go_of_its_inputs(tokens, most_held):
+    stats, inputs = cupy.ones((2, tokens, 2, 2), FLOAT32), []
+    for _ in range(2 * most_held + 2):
+        o = cupy.ones((2, tokens, 256), FLOAT16)
+        inputs.append(weakref.ref(o))
+        helix_post_process(o, stats)
+        cupy.cuda.get_current_stream().synchronize()
+        assert sum(held() is not None for held in inputs) <= most_held
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 2**16], ids=["small", "large"])
 def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(gate, tokens):
     o, stats = np.ones((2, tokens, 256), FLOAT16), np.ones((2, tokens, 2, 2), FLOAT32)
     owner, worker = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
