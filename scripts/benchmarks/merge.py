@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ RECORDED = {
     (8, 1024, 32, 128): {"FlashInfer": 24.1, "TensorRT-LLM": 31.2},
     (4, 1024, 128, 512): {"TensorRT-LLM": 184.9},
 }
+EAGER_ROUNDS, EAGER_CALLS = 301, 200
 
 
 def run() -> list[Result]:
@@ -62,11 +64,16 @@ def _time_shape(shape: tuple[int, int, int, int]) -> Result:
 
 def _time_eager_call() -> Result:
     o, stats = _inputs(4, 1, 16, 512)
-    rounds = []
-    for _ in range(timing.REPEATS):
-        start = time.perf_counter()
-        for _ in range(200):
-            helix_post_process(o, stats)
-        rounds.append((time.perf_counter() - start) / 200)
-        cupy.cuda.Device().synchronize()
-    return Result("Helix merge, host time", "one eager call", "us", 1e6 * statistics.median(rounds))
+    # One of CuPy's own operations, timed in turn with ours, shows how fast the host is just now.
+    calls = partial(helix_post_process, o, stats), partial(cupy.add, stats, stats)
+    rounds = [list(map(_host_microseconds, calls)) for _ in range(EAGER_ROUNDS)]
+    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+    return Result("Helix merge, host time", "one eager call", "us", ours, {"cupy.add": peer})
+
+
+def _host_microseconds(call: Callable[[], object]) -> float:
+    cupy.cuda.Device().synchronize()
+    start = time.perf_counter()
+    for _ in range(EAGER_CALLS):
+        call()
+    return 1e6 * (time.perf_counter() - start) / EAGER_CALLS

@@ -1,12 +1,14 @@
 """The executor's features on the 1B shape: shared prefixes, adapters and a long queue."""
 
+import itertools
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from pyruntime import LLM
+from pyruntime import LLM, Executor, RequestHandle
 from scripts.benchmarks.generation import (
     KV_CACHE_BYTES,
     OUTPUT,
@@ -19,16 +21,14 @@ from scripts.benchmarks.results import Result
 from scripts.benchmarks.shapes import SHAPES, fresh_prompts, random_llm
 
 BATCH, ADAPTERS, RANK = 32, 8, 16
+QUEUE_ROUNDS, WINDOW_STEPS = 12, 16
 
 
 def run() -> Iterator[Result]:
     with random_llm("1B", "cuda", kv_cache_bytes=KV_CACHE_BYTES, max_batch_size=BATCH) as llm:
         yield _cached_prefix(llm)
         yield _adapters(llm)
-        short, long = (_host_microseconds_a_step(llm, waiting) for waiting in (500, 5000))
-        yield Result(
-            "Host time of a step", "1B, batch 32, 5,000 waiting", "us", long, {"500 waiting": short}
-        )
+        yield _long_queue(llm)
 
 
 def _cached_prefix(llm: LLM) -> Result:
@@ -94,19 +94,44 @@ def _adapters(llm: LLM) -> Result:
     )
 
 
-def _host_microseconds_a_step(llm: LLM, waiting: int) -> float:
-    executor = llm.executor
-    handles = [
-        executor.submit(make_request(prompt, 50_000))
-        for prompt in fresh_prompts(BATCH + waiting, 4)
-    ]
-    time.sleep(0.1)
-    before = executor.statistics()
-    time.sleep(0.3)
-    after = executor.statistics()
+def _long_queue(llm: LLM) -> Result:
+    """The short queue is timed before and after the long one, beside the same running batch."""
+
+    def submit(count: int) -> list[RequestHandle]:
+        return [llm.executor.submit(make_request(ids, 50_000)) for ids in fresh_prompts(count, 4)]
+
+    short, long = [], []
+    for _ in range(QUEUE_ROUNDS):
+        first = submit(BATCH + 500)
+        short += _host_microseconds_a_step(llm.executor, 500, windows=10)
+        more = submit(4500)
+        long += _host_microseconds_a_step(llm.executor, 5000, windows=20)
+        _cancel(more)
+        short += _host_microseconds_a_step(llm.executor, 500, windows=10)
+        _cancel(first)
+    peers = {"500 waiting": statistics.median(short)}
+    return Result(
+        "Host time of a step", "1B, batch 32, 5,000 waiting", "us", statistics.median(long), peers
+    )
+
+
+def _cancel(handles: list[RequestHandle]) -> None:
     for handle in reversed(handles):
         handle.cancel()
-    handles[0].result()
-    if after.waiting_requests != waiting:
-        raise AssertionError(f"expected {waiting} requests to wait, got {after.waiting_requests}")
-    return 1e6 * (after.host_seconds - before.host_seconds) / (after.steps - before.steps)
+    for handle in handles:
+        handle.result()
+
+
+def _host_microseconds_a_step(executor: Executor, waiting: int, windows: int) -> list[float]:
+    """The mean in each window. One lasts until it holds WINDOW_STEPS steps."""
+    samples = [executor.statistics()]
+    while len(samples) < windows + 2:  # the first window, in which requests arrive, is dropped
+        time.sleep(0.01)
+        if (now := executor.statistics()).steps >= samples[-1].steps + WINDOW_STEPS:
+            samples.append(now)
+    if now.waiting_requests != waiting:
+        raise AssertionError(f"expected {waiting} requests to wait, got {now.waiting_requests}")
+    return [
+        1e6 * (after.host_seconds - before.host_seconds) / (after.steps - before.steps)
+        for before, after in itertools.pairwise(samples[1:])
+    ]
