@@ -24,6 +24,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("exact_allocations"):
         cupy.cuda.set_allocator(None)
+    if workers := config.getoption("numprocesses", None):
+        # Otherwise torch and NumPy start a thread for every core in every worker.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 
 
 def pytest_runtest_setup(item):
