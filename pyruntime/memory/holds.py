@@ -14,7 +14,8 @@ from typing import Any
 from pyruntime.memory.cuda import cupy
 
 _CAPTURE_IMPLICIT = 906  # cudaErrorStreamCaptureImplicit
-_CALLS_SHARING_AN_EVENT = 128
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread
+_HOLDS_SHARING_AN_EVENT = 128
 _BYTES_SHARING_AN_EVENT = 64 << 20
 
 _lock = threading.RLock()  # re-entrant: a finalizer that runs under it may itself hold something
@@ -25,6 +26,7 @@ _queues: dict[tuple[int, int], deque[tuple[Any, object]]] = defaultdict(deque)
 _spare_events: dict[int, list[Any]] = defaultdict(list)
 # (GPU, stream, object) of each ended lease or shared hold that has no event yet.
 _returned: deque[tuple[int, Any, object]] = deque()
+_bytes_since_sweep = 0
 
 
 def hold(stream: Any, *objects: object) -> Any:
@@ -45,8 +47,9 @@ def keep(stream: Any, objects: object) -> None:
 
 def keep_for_a_while(gpu: int, stream: Any, objects: object, nbytes: int) -> None:
     """`keep`, also in a capture. The smaller the objects, the more calls share one event."""
-    calls = len(_returned) + 1
-    if calls < _CALLS_SHARING_AN_EVENT and calls * nbytes < _BYTES_SHARING_AN_EVENT:
+    global _bytes_since_sweep
+    _bytes_since_sweep += nbytes
+    if len(_returned) < _HOLDS_SHARING_AN_EVENT and _bytes_since_sweep < _BYTES_SHARING_AN_EVENT:
         _returned.append((gpu, stream, objects))
     elif not is_capturing(stream):
         keep(stream, objects)
@@ -105,6 +108,7 @@ def _enqueue(gpu: int, stream: Any, objects: object) -> None:
 
 
 def _sweep() -> None:
+    global _bytes_since_sweep
     if not _sweeping.acquire(False):
         return  # called by a finalizer, from inside a sweep
     try:
@@ -114,6 +118,7 @@ def _sweep() -> None:
             if not queue:
                 del _queues[key]
         by_stream: dict[tuple[int, Any], list[object]] = defaultdict(list)
+        _bytes_since_sweep = 0
         returned = [_returned.popleft() for _ in range(len(_returned))]
         for place, run in groupby(returned, itemgetter(0, 1)):
             by_stream[place] += map(itemgetter(2), run)
@@ -124,8 +129,11 @@ def _sweep() -> None:
 
 
 def _settle(gpu: int, stream: Any, owner: object) -> None:
+    # Here that handle may mean another thread's stream. The legacy stream follows them all.
+    is_per_thread = stream.ptr == _PER_THREAD_STREAM
+    follower = cupy.cuda.Stream.null if is_per_thread else stream
     with cupy.cuda.Device(gpu):
-        if is_capturing(stream):
+        if is_capturing(follower):
             _returned.append((gpu, stream, owner))
-        elif not stream.done:
-            _enqueue(gpu, stream, owner)
+        elif is_per_thread or not stream.done:
+            _enqueue(gpu, follower, owner)

@@ -74,9 +74,9 @@ def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
             return cupy.empty(shape, dtype)
         if len(_checked_layouts) >= _MAX_CHECKED_LAYOUTS:
             _checked_layouts.clear()
-        size = math.prod(shape)
+        size, in_bytes = math.prod(shape), o.nbytes + stats.nbytes
         launch = kernel.plan(gpu, dtype, dtype, stats.shape, 0, size)
-        known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize, o.nbytes)
+        known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize, in_bytes)
     launch, shape, out_bytes, in_bytes = known
     stream, memory = cuda.get_current_stream(gpu), cuda.alloc(out_bytes)
     launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_data.ptr, scale))
