@@ -127,10 +127,11 @@ def _host_microseconds_a_step(executor: Executor, waiting: int, windows: int) ->
     samples = [executor.statistics()]
     while len(samples) < windows + 2:  # the first window, in which requests arrive, is dropped
         time.sleep(0.01)
-        if (now := executor.statistics()).steps >= samples[-1].steps + WINDOW_STEPS:
+        now = executor.statistics()
+        if (total := now.running_requests + now.waiting_requests) != BATCH + waiting:
+            raise AssertionError(f"expected {BATCH + waiting} requests in flight, got {total}")
+        if now.steps >= samples[-1].steps + WINDOW_STEPS:
             samples.append(now)
-    if now.waiting_requests != waiting:
-        raise AssertionError(f"expected {waiting} requests to wait, got {now.waiting_requests}")
     return [
         1e6 * (after.host_seconds - before.host_seconds) / (after.steps - before.steps)
         for before, after in itertools.pairwise(samples[1:])
