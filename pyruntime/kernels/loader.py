@@ -14,7 +14,7 @@ import numpy as np
 from pyruntime.errors import MissingDependency, PyruntimeError
 from pyruntime.kernels.launch import Kernel
 from pyruntime.kernels.source import CUDA_SRC, read_source
-from pyruntime.memory.cuda import cupy, install_command
+from pyruntime.memory.cuda import cuda_major, cupy, install_command
 
 logger = logging.getLogger("pyruntime.kernels")
 
@@ -126,6 +126,11 @@ def compile_module(source: str, names: Sequence[str] = (), options: Sequence[str
 def compile_error(log: str) -> PyruntimeError:
     if _MISSING_CUDA_HEADER.search(log):
         return MissingDependency(f"CUDA's headers were not found: run {install_command()}\n{log}")
+    if "/nvidia/cu13/include/" in log and cuda_major() == 12:
+        return MissingDependency(
+            "CuPy is built for CUDA 12, but found CUDA 13's headers, which torch brings from 2.11 "
+            f"on: install 'torch<2.11', or replace cupy-cuda12x with the extra cuda13\n{log}"
+        )
     return PyruntimeError(f"CUDA compilation failed:\n{log}")
 
 

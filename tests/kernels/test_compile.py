@@ -101,3 +101,11 @@ def test_without_the_header_wheels_the_error_has_the_install_command(major):
         )
         assert header in str(error)
         assert isinstance(error, MissingDependency) == ("pip install" in str(error)) == is_cuda
+
+
+@pytest.mark.parametrize(("major", "start"), [(12, "CuPy is built for CUDA 12"), (13, "CUDA comp")])
+def test_headers_of_another_cuda_are_named_as_the_cause(monkeypatch, major, start):
+    monkeypatch.setattr(loader, "cuda_major", lambda: major)
+    log = 'site-packages/nvidia/cu13/include/cuda_fp8.hpp(1461): error: expected a ";"'
+    message = str(loader.compile_error(log))
+    assert message.startswith(start) and message.endswith(log)
