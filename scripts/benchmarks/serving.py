@@ -132,6 +132,8 @@ def _host_microseconds_a_step(executor: Executor, waiting: int, windows: int) ->
             raise AssertionError(f"expected {BATCH + waiting} requests in flight, got {total}")
         if now.steps >= samples[-1].steps + WINDOW_STEPS:
             samples.append(now)
+    if now.waiting_requests != waiting:
+        raise AssertionError(f"expected {waiting} requests to wait, got {now.waiting_requests}")
     return [
         1e6 * (after.host_seconds - before.host_seconds) / (after.steps - before.steps)
         for before, after in itertools.pairwise(samples[1:])
