@@ -7,14 +7,11 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 from pyruntime.memory.cuda import cupy
 
 _CAPTURE_IMPLICIT = 906  # cudaErrorStreamCaptureImplicit
-_PER_THREAD_STREAM = 2  # cudaStreamPerThread
 _HOLDS_SHARING_AN_EVENT = 128
 _BYTES_SHARING_AN_EVENT = 64 << 20
 
@@ -27,6 +24,7 @@ _spare_events: dict[int, list[Any]] = defaultdict(list)
 # (GPU, stream, object) of each ended lease or shared hold that has no event yet.
 _returned: deque[tuple[int, Any, object]] = deque()
 _bytes_since_sweep = 0
+_last_addresses: tuple[int, ...] = ()
 
 
 def hold(stream: Any, *objects: object) -> Any:
@@ -45,14 +43,24 @@ def keep(stream: Any, objects: object) -> None:
         _enqueue(cupy.cuda.runtime.getDevice(), stream, objects)
 
 
-def keep_for_a_while(gpu: int, stream: Any, objects: object, nbytes: int) -> None:
-    """`keep`, also in a capture. The smaller the objects, the more calls share one event."""
-    global _bytes_since_sweep
-    _bytes_since_sweep += nbytes
+def keep_for_a_while(
+    gpu: int, stream: Any, objects: object, addresses: tuple[int, ...], nbytes: int
+) -> None:
+    """`keep`, also in a capture. The less memory they add, the more calls share one event."""
+    global _bytes_since_sweep, _last_addresses
+    if addresses != _last_addresses:  # a loop over fixed buffers adds none
+        _bytes_since_sweep += nbytes
+        _last_addresses = addresses
     if len(_returned) < _HOLDS_SHARING_AN_EVENT and _bytes_since_sweep < _BYTES_SHARING_AN_EVENT:
         _returned.append((gpu, stream, objects))
     elif not is_capturing(stream):
-        keep(stream, objects)
+        with _lock:
+            if _returned:  # the sweep will record an event anyway
+                _returned.append((gpu, stream, objects))
+                _sweep()
+            else:
+                _sweep()
+                _enqueue(gpu, stream, objects)
 
 
 def release_finished(wait: bool = False) -> None:
@@ -117,20 +125,25 @@ def _sweep() -> None:
                 _spare_events[key[0]].append(queue.popleft()[0])
             if not queue:
                 del _queues[key]
-        by_stream: dict[tuple[int, Any], list[object]] = defaultdict(list)
         _bytes_since_sweep = 0
-        returned = [_returned.popleft() for _ in range(len(_returned))]
-        for place, run in groupby(returned, itemgetter(0, 1)):
-            by_stream[place] += map(itemgetter(2), run)
-        for (gpu, stream), owners in by_stream.items():
-            _settle(gpu, stream, owners)
+        if _returned:
+            _settle_returned()
     finally:
         _sweeping.release()
 
 
+def _settle_returned() -> None:
+    by_stream: dict[tuple[int, Any], list[object]] = defaultdict(list)
+    for _ in range(len(_returned)):
+        gpu, stream, owner = _returned.popleft()
+        by_stream[gpu, stream].append(owner)
+    for (gpu, stream), owners in by_stream.items():
+        _settle(gpu, stream, owners)
+
+
 def _settle(gpu: int, stream: Any, owner: object) -> None:
     # Here that handle may mean another thread's stream. The legacy stream follows them all.
-    is_per_thread = stream.ptr == _PER_THREAD_STREAM
+    is_per_thread = stream == cupy.cuda.Stream.ptds
     follower = cupy.cuda.Stream.null if is_per_thread else stream
     with cupy.cuda.Device(gpu):
         if is_capturing(follower):

@@ -63,7 +63,7 @@ def helix_post_process(
 def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
     """A decode loop repeats a few layouts, and waits for the host. So each is checked only once."""
     cuda, o_data, stats_data, dtype = cupy.cuda, o.data, stats.data, o.dtype
-    gpu, o_address = cuda.runtime.getDevice(), o_data.ptr
+    gpu, o_address, stats_address = cuda.runtime.getDevice(), o_data.ptr, stats_data.ptr
     # `flags` and `strides` would each build an object, where `_c_contiguous` is a field.
     is_dense = o._c_contiguous and stats._c_contiguous and not o_address % 16
     is_usable = is_dense and o_data.device_id == stats_data.device_id == gpu
@@ -79,8 +79,9 @@ def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
         known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize, in_bytes)
     launch, shape, out_bytes, in_bytes = known
     stream, memory = cuda.get_current_stream(gpu), cuda.alloc(out_bytes)
-    launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_data.ptr, scale))
-    keep_for_a_while(gpu, stream, (o, stats), in_bytes)  # the result's pool follows the stream
+    launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_address, scale))
+    # The result needs no hold: its pool follows the stream.
+    keep_for_a_while(gpu, stream, (o, stats), (o_address, stats_address), in_bytes)
     array = cupy.ndarray
     return array.__new__(array, shape, dtype, memory)  # as in NumPy, __init__ would add nothing
 
