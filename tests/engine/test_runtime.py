@@ -284,6 +284,15 @@ def test_owners_may_be_dropped_while_work_is_queued(doubler, gate, cuda_graphs):
 
 
 @gpu
+def test_a_context_cleared_at_once_outlasts_the_choice_of_its_profile(runtime):
+    context = weakref.ref(runtime.add_context())
+    runtime.clear_contexts()
+    assert context() is not None
+    release_finished(wait=True)
+    assert context() is None
+
+
+@gpu
 def test_torch_tensors_are_read_after_their_stream(runtime):
     import torch
 

@@ -1,12 +1,8 @@
-import weakref
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 from pyruntime.errors import InvalidArgument
 from pyruntime.memory.cuda import cupy
-from pyruntime.memory.holds import release_finished
 from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32
 from pyruntime.operations.merge import helix_post_process, merge_attention_states
 from tests.support import HALF_TYPES, PLACES, TOLERANCE, assert_close, to_gpu, to_host
@@ -185,53 +181,3 @@ def test_a_captured_merge_follows_its_inputs():
         graph.launch()
         for merged in results:
             assert_close(merged, whole.reshape(2, 72), TOLERANCE[FLOAT16])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "most_held"), [(1, 257), (2**12, 32), (2**16, 1)])
-def test_a_loop_of_merges_lets_go_of_its_inputs(tokens, most_held):
-    stats, inputs = cupy.ones((2, tokens, 2, 2), FLOAT32), []
-    for _ in range(2 * most_held + 2):
-        o = cupy.ones((2, tokens, 256), FLOAT16)
-        inputs.append(weakref.ref(o))
-        helix_post_process(o, stats)
-        cupy.cuda.get_current_stream().synchronize()
-        assert sum(held() is not None for held in inputs) <= most_held
-
-
-@pytest.mark.gpu
-def test_shrinking_inputs_do_not_pile_up():
-    inputs = []
-    for call in range(1, 100):
-        tokens = 60_000 // call
-        o = cupy.ones((2, tokens, 256), FLOAT16)
-        inputs.append((weakref.ref(o), o.nbytes))
-        helix_post_process(o, cupy.ones((2, tokens, 2, 2), FLOAT32))
-        cupy.cuda.get_current_stream().synchronize()
-        assert sum(size for held, size in inputs if held() is not None) <= 192 << 20
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 2**16], ids=["small", "large"])
-@pytest.mark.parametrize("per_thread", [False, True], ids=["own stream", "per-thread stream"])
-def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(gate, side, tokens, per_thread):
-    o, stats = np.ones((2, tokens, 256), FLOAT16), np.ones((2, tokens, 2, 2), FLOAT32)
-    owner = cupy.cuda.Stream(non_blocking=True)
-    worker = cupy.cuda.Stream.ptds if per_thread else side
-    with owner:
-        inputs = to_gpu(o), to_gpu(stats)
-        helix_post_process(*inputs)
-    owner.synchronize()
-    release_finished(wait=True)
-    with worker:
-        gate.close(worker)
-        merged = helix_post_process(*inputs)
-    del inputs
-    with ThreadPoolExecutor(1) as other_thread:
-        other_thread.submit(release_finished).result()
-    with owner:
-        intruders = [cupy.zeros(o.shape, FLOAT16) for _ in range(4)]
-    owner.synchronize()
-    gate.open()
-    with worker:
-        assert (merged.get() == 1).all() and not intruders[0].get().any()

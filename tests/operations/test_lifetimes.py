@@ -1,0 +1,145 @@
+"""Every operation follows its inputs' producer, and holds its inputs just as long as it must."""
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from pyruntime import helix_post_process, merge_attention_states, paged_attention
+from pyruntime.memory.cuda import cupy
+from pyruntime.memory.holds import release_finished
+from pyruntime.operands import FLOAT16, FLOAT32
+from tests.support import to_gpu
+
+pytestmark = pytest.mark.gpu
+
+STATE = [np.full((2, 3, 32), 7, FLOAT16), np.ones((2, 3, 4, 2), FLOAT32)]
+PAGED = [
+    np.ones((1, 2, 64), FLOAT16),
+    np.full((1, 2, 1, 16, 64), 7, FLOAT16),
+    np.int32([[0]]),
+    np.int32([3]),
+]
+# Each gives sevens, and from inputs of zeros it gives zeros.
+OPERATIONS = {
+    "helix_post_process": (helix_post_process, STATE),
+    "with out": (
+        lambda o, stats, out: helix_post_process(o, stats, out=out),
+        [*STATE, np.zeros((3, 32), FLOAT16)],
+    ),
+    "merge_attention_states": (lambda *state: merge_attention_states(*state)[0], STATE),
+    "paged_attention": (paged_attention, PAGED),
+}
+each_operation = pytest.mark.parametrize(
+    ("operation", "values"), OPERATIONS.values(), ids=list(OPERATIONS)
+)
+
+
+@each_operation
+def test_dropped_arguments_are_held_just_until_the_work_ends(gate, side, operation, values):
+    with side:
+        arrays = list(map(to_gpu, values))
+        operation(*arrays)  # compiling would outlast the gate
+        release_finished(wait=True)
+        gate.close(side)
+        operation(*arrays)
+    held = list(map(weakref.ref, arrays))
+    del arrays
+    release_finished()
+    assert all(array() is not None for array in held)
+    gate.open()
+    release_finished(wait=True)
+    assert all(array() is None for array in held)
+
+
+@each_operation
+def test_a_delayed_torch_producer_on_a_side_stream_is_waited_for(gate, side, operation, values):
+    import torch
+
+    producer = torch.cuda.Stream()
+    with torch.cuda.stream(producer), side:
+        sources = [torch.from_numpy(array).cuda() for array in values]
+        tensors = list(map(torch.zeros_like, sources))
+        assert not operation(*tensors).get().any()
+        gate.close(cupy.cuda.Stream.from_external(producer), 50)
+        for tensor, source in zip(tensors, sources, strict=True):
+            tensor.copy_(source)
+        assert (operation(*tensors).get() == 7).all()
+
+
+@pytest.mark.parametrize(("tokens", "most_held"), [(1, 257), (2**12, 32), (2**16, 1)])
+def test_a_loop_of_merges_lets_go_of_its_inputs(tokens, most_held):
+    stats, inputs = cupy.ones((2, tokens, 2, 2), FLOAT32), []
+    for _ in range(2 * most_held + 2):
+        o = cupy.ones((2, tokens, 256), FLOAT16)
+        inputs.append(weakref.ref(o))
+        helix_post_process(o, stats)
+        cupy.cuda.get_current_stream().synchronize()
+        assert sum(held() is not None for held in inputs) <= most_held
+
+
+@pytest.mark.parametrize(("tokens", "calls"), [(1, 300), (2**14, 9), (2**16, 3)])
+def test_every_input_of_a_queued_loop_is_held(gate, side, tokens, calls):
+    with side:
+        stats = cupy.ones((2, tokens, 2, 2), FLOAT32)
+        inputs = [cupy.ones((2, tokens, 256), FLOAT16) for _ in range(calls + 1)]
+        helix_post_process(inputs.pop(), stats)
+        held = list(map(weakref.ref, inputs))
+        release_finished(wait=True)
+        gate.close(side)
+        while inputs:
+            helix_post_process(inputs.pop(), stats)
+    release_finished()
+    assert all(array() is not None for array in held)
+
+
+def test_shrinking_inputs_do_not_pile_up():
+    inputs = []
+    for call in range(1, 100):
+        tokens = 60_000 // call
+        o = cupy.ones((2, tokens, 256), FLOAT16)
+        inputs.append((weakref.ref(o), o.nbytes))
+        helix_post_process(o, cupy.ones((2, tokens, 2, 2), FLOAT32))
+        cupy.cuda.get_current_stream().synchronize()
+        assert sum(size for held, size in inputs if held() is not None) <= 192 << 20
+
+
+def test_new_statistics_beside_one_output_do_not_pile_up():
+    o, inputs = cupy.ones((2, 2**16, 256), FLOAT16), []
+    for _ in range(8):
+        stats = cupy.ones((2, 2**16, 32, 2), FLOAT32)
+        inputs.append(weakref.ref(stats))
+        helix_post_process(o, stats)
+        cupy.cuda.get_current_stream().synchronize()
+        assert sum(held() is not None for held in inputs) <= 2
+
+
+@pytest.mark.parametrize("tokens", [1, 2**16], ids=["small", "large"])
+@pytest.mark.parametrize("per_thread", [False, True], ids=["own stream", "per-thread stream"])
+@pytest.mark.parametrize("repeated", [False, True], ids=["new inputs", "repeated inputs"])
+def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
+    gate, side, tokens, per_thread, repeated
+):
+    o, stats = np.ones((2, tokens, 256), FLOAT16), np.ones((2, tokens, 2, 2), FLOAT32)
+    owner = cupy.cuda.Stream(non_blocking=True)
+    worker = cupy.cuda.Stream.ptds if per_thread else side
+    with owner:
+        inputs = to_gpu(o), to_gpu(stats)
+        helix_post_process(*(inputs if repeated else map(cupy.copy, inputs)))
+    owner.synchronize()
+    release_finished(wait=True)
+    with worker:
+        gate.close(worker)
+        merged = helix_post_process(*inputs)
+    addresses = {array.data.ptr for array in inputs}
+    del inputs
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(release_finished).result()
+    with owner:
+        intruders = [cupy.zeros(o.shape, FLOAT16) for _ in range(4)]
+    owner.synchronize()
+    gate.open()
+    assert addresses.isdisjoint(array.data.ptr for array in intruders)
+    with worker:
+        assert (merged.get() == 1).all()
