@@ -1,8 +1,8 @@
 """The Helix merge, beside torch and the recorded times of two other kernels."""
 
+import random
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ EAGER_ROUNDS, EAGER_CALLS = 301, 200
 
 def run() -> list[Result]:
     # Host time comes first, before torch.compile's worker processes compete for the CPU.
-    return [_time_eager_call(), *map(_time_shape, RECORDED)]
+    return [*_time_eager_calls(), *map(_time_shape, RECORDED)]
 
 
 def torch_merge(o: Any, stats: Any) -> Any:
@@ -59,21 +59,35 @@ def _time_shape(shape: tuple[int, int, int, int]) -> Result:
         peers[name] = timing.torch_graph_microseconds([partial(function, *s) for s in torch_sets])
     ours = timing.graph_microseconds(timing.repeated(calls))
     limit = moved / timing.copy_bandwidth() * 1e6
-    return Result("Helix merge", " x ".join(map(str, shape)), "us", ours, peers, limit)
+    return Result("Helix merge", _label(shape), "us", ours, peers, limit)
 
 
-def _time_eager_call() -> Result:
-    o, stats = _inputs(4, 1, 16, 512)
+def _time_eager_calls() -> list[Result]:
+    one = cupy.ones(128, FLOAT32)
     # One of CuPy's own operations, timed in turn with ours, shows how fast the host is just now.
-    calls = partial(helix_post_process, o, stats), partial(cupy.add, stats, stats)
-    rounds = [list(map(_host_microseconds, calls)) for _ in range(EAGER_ROUNDS)]
-    ours, peer = map(statistics.median, zip(*rounds, strict=True))
-    return Result("Helix merge, host time", "one eager call", "us", ours, {"cupy.add": peer})
+    cases: dict[str, timing.Calls] = {"cupy.add": [partial(cupy.add, one, one)]}
+    for shape in RECORDED:
+        calls = [partial(helix_post_process, *_inputs(*shape)) for _ in range(2)]
+        cases[f"{_label(shape)}, the same inputs"] = calls[:1]
+        cases[f"{_label(shape)}, two sets in turn"] = calls
+    times: dict[str, list[float]] = {case: [] for case in cases}
+    order = random.Random(0)  # whichever case follows a long wait for the GPU runs slower
+    for _ in range(EAGER_ROUNDS):
+        for case in order.sample(list(cases), len(cases)):
+            times[case].append(_host_microseconds(cases[case]))
+    medians = {case: statistics.median(values) for case, values in times.items()}
+    peer = {"cupy.add": medians.pop("cupy.add")}
+    return [Result("Eager merge, host time", case, "us", us, peer) for case, us in medians.items()]
 
 
-def _host_microseconds(call: Callable[[], object]) -> float:
+def _host_microseconds(calls: timing.Calls) -> float:
+    calls = timing.repeated(calls, EAGER_CALLS)
     cupy.cuda.Device().synchronize()
     start = time.perf_counter()
-    for _ in range(EAGER_CALLS):
+    for call in calls:
         call()
-    return 1e6 * (time.perf_counter() - start) / EAGER_CALLS
+    return 1e6 * (time.perf_counter() - start) / len(calls)
+
+
+def _label(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
