@@ -56,7 +56,8 @@ def _time_shape(shape: tuple[int, int, int, int]) -> Result:
     peers = {f"{name} (recorded)": value for name, value in RECORDED[shape].items()}
     compiled = torch.compile(torch_merge, dynamic=False)
     for name, function in (("torch.compile", compiled), ("torch", torch_merge)):
-        peers[name] = timing.torch_graph_microseconds([partial(function, *s) for s in torch_sets])
+        peer_calls = [partial(function, *tensors) for tensors in torch_sets]
+        peers[name] = timing.torch_graph_microseconds(timing.repeated(peer_calls))
     ours = timing.graph_microseconds(timing.repeated(calls))
     limit = moved / timing.copy_bandwidth() * 1e6
     return Result("Helix merge", _label(shape), "us", ours, peers, limit)
@@ -70,6 +71,10 @@ def _time_eager_calls() -> list[Result]:
         calls = [partial(helix_post_process, *_inputs(*shape)) for _ in range(2)]
         cases[f"{_label(shape)}, the same inputs"] = calls[:1]
         cases[f"{_label(shape)}, two sets in turn"] = calls
+    o, stats = _inputs(*next(iter(RECORDED)))
+    out, tensors = cupy.empty_like(o[0]), (to_torch(o), to_torch(stats))
+    cases["the first shape, with out"] = [partial(helix_post_process, o, stats, out=out)]
+    cases["the first shape, Torch tensors"] = [partial(helix_post_process, *tensors)]
     times: dict[str, list[float]] = {case: [] for case in cases}
     order = random.Random(0)  # whichever case follows a long wait for the GPU runs slower
     for _ in range(EAGER_ROUNDS):
