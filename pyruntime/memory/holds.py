@@ -46,11 +46,13 @@ def keep(stream: Any, objects: object) -> None:
 def keep_for_a_while(
     gpu: int, stream: Any, objects: object, addresses: tuple[int, ...], nbytes: int
 ) -> None:
-    """`keep`, also in a capture. The less memory they add, the more calls share one event."""
+    """`keep`, also in a capture. The less memory they add, the more calls share one event.
+
+    `addresses` and `nbytes` are those of the whole allocations that `objects` keep alive.
+    """
     global _bytes_since_sweep, _last_addresses
     if addresses != _last_addresses:  # a loop over fixed buffers adds none
         _bytes_since_sweep += nbytes
-        _last_addresses = addresses
     if len(_returned) < _HOLDS_SHARING_AN_EVENT and _bytes_since_sweep < _BYTES_SHARING_AN_EVENT:
         _returned.append((gpu, stream, objects))
     elif not is_capturing(stream):
@@ -61,6 +63,7 @@ def keep_for_a_while(
             else:
                 _sweep()
                 _enqueue(gpu, stream, objects)
+    _last_addresses = addresses
 
 
 def release_finished(wait: bool = False) -> None:
@@ -116,7 +119,7 @@ def _enqueue(gpu: int, stream: Any, objects: object) -> None:
 
 
 def _sweep() -> None:
-    global _bytes_since_sweep
+    global _bytes_since_sweep, _last_addresses
     if not _sweeping.acquire(False):
         return  # called by a finalizer, from inside a sweep
     try:
@@ -125,7 +128,7 @@ def _sweep() -> None:
                 _spare_events[key[0]].append(queue.popleft()[0])
             if not queue:
                 del _queues[key]
-        _bytes_since_sweep = 0
+        _bytes_since_sweep, _last_addresses = 0, ()
         if _returned:
             _settle_returned()
     finally:
@@ -137,8 +140,12 @@ def _settle_returned() -> None:
     for _ in range(len(_returned)):
         gpu, stream, owner = _returned.popleft()
         by_stream[gpu, stream].append(owner)
-    for (gpu, stream), owners in by_stream.items():
-        _settle(gpu, stream, owners)
+    try:
+        while by_stream:
+            (gpu, stream), owners = by_stream.popitem()
+            _settle(gpu, stream, owners)
+    finally:  # one stream's failure must not free what the others still use
+        _returned.extend((*place, owners) for place, owners in by_stream.items())
 
 
 def _settle(gpu: int, stream: Any, owner: object) -> None:

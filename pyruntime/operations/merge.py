@@ -28,7 +28,7 @@ _MAX_RESULT_BYTES = 2**35  # the kernel numbers its 16-byte vectors with 32 bits
 _MAX_CHECKED_LAYOUTS = 1024
 Shape = tuple[int, ...]
 
-_checked_layouts: dict[object, tuple[RepeatedLaunch, Shape, int, int]] = {}
+_checked_layouts: dict[object, tuple[RepeatedLaunch, Shape, int]] = {}
 
 
 def helix_post_process(
@@ -41,49 +41,50 @@ def helix_post_process(
     its largest score and its sum of exp(score - largest). Sum 0 or max -inf marks an empty shard.
     """
     o, stats, scale = gathered_o, gathered_stats, finite_number(scale, "scale")
-    if out is None and type(o) is type(stats) and is_gpu_array(o):
-        return _merge_on_gpu(o, stats, scale)  # even as_array's two calls would show in its time
+    if type(o) is type(stats) and is_gpu_array(o) and (out is None or type(out) is type(o)):
+        return _merge_on_gpu(o, stats, scale, out)  # even as_array's calls would show in its time
     o, stats = as_array(o, "gathered_o"), as_array(stats, "gathered_stats")
-    if out is None and is_gpu_array(o) and is_gpu_array(stats):
-        return _merge_on_gpu(o, stats, scale)
     out = None if out is None else as_array(out, "out")
-    is_gpu, shape = _check_gathered(o, stats, out)
-    if out is None:
-        out = np.empty(shape, o.dtype)
-    check_dtype(out.dtype, "out", [o.dtype])
-    check_shape(out.shape, "out", tokens=shape[0], features=shape[1])
-    check_dense(out, "out", 16)
-    check_writable(out, "out")
-    (kernel if is_gpu else twin).merge(o, stats, 0, out, None, scale)
-    if is_gpu:
-        keep_until_done(o, stats, out)
+    if on_gpu(gathered_o=o, gathered_stats=stats, out=out):
+        return _merge_on_gpu(o, stats, scale, out)
+    _check_gathered(o, stats, out)
+    out = np.empty(o.shape[1:], o.dtype) if out is None else out
+    twin.merge(o, stats, 0, out, None, scale)
     return out
 
 
-def _merge_on_gpu(o: Array, stats: Array, scale: float) -> Array:
+def _merge_on_gpu(o: Array, stats: Array, scale: float, out: Array | None) -> Array:
     """A decode loop repeats a few layouts, and waits for the host. So each is checked only once."""
     cuda, o_data, stats_data, dtype = cupy.cuda, o.data, stats.data, o.dtype
-    gpu, o_address, stats_address = cuda.runtime.getDevice(), o_data.ptr, stats_data.ptr
+    gpu, o_address = cuda.runtime.getDevice(), o_data.ptr
+    o_block, stats_block = o_data.mem, stats_data.mem
+    blocks: tuple[int, ...] = (o_block.ptr, stats_block.ptr)
+    held_bytes = o_block.size + stats_block.size
     # `flags` and `strides` would each build an object, where `_c_contiguous` is a field.
     is_dense = o._c_contiguous and stats._c_contiguous and not o_address % 16
     is_usable = is_dense and o_data.device_id == stats_data.device_id == gpu
-    layout = (gpu, dtype, o.shape, stats.dtype, stats.shape)
+    layout: tuple[object, ...] = (gpu, dtype, o.shape, stats.dtype, stats.shape)
+    if out is not None:
+        memory = out.data
+        is_usable &= out._c_contiguous and not memory.ptr % 16 and memory.device_id == gpu
+        layout += (out.dtype, out.shape)
+        blocks, held_bytes = (*blocks, memory.mem.ptr), held_bytes + memory.mem.size
     if not is_usable or (known := _checked_layouts.get(layout)) is None:
-        _, shape = _check_gathered(o, stats, None)
-        if 0 in shape:
-            return cupy.empty(shape, dtype)
+        _check_gathered(o, stats, out)
+        if not (size := math.prod(shape := o.shape[1:])):
+            return cupy.empty(shape, dtype) if out is None else out
         if len(_checked_layouts) >= _MAX_CHECKED_LAYOUTS:
             _checked_layouts.clear()
-        size, in_bytes = math.prod(shape), o.nbytes + stats.nbytes
         launch = kernel.plan(gpu, dtype, dtype, stats.shape, 0, size)
-        known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize, in_bytes)
-    launch, shape, out_bytes, in_bytes = known
-    stream, memory = cuda.get_current_stream(gpu), cuda.alloc(out_bytes)
-    launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_address, scale))
-    # The result needs no hold: its pool follows the stream.
-    keep_for_a_while(gpu, stream, (o, stats), (o_address, stats_address), in_bytes)
-    array = cupy.ndarray
-    return array.__new__(array, shape, dtype, memory)  # as in NumPy, __init__ would add nothing
+        known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize)
+    launch, shape, out_bytes = known
+    stream = cuda.get_current_stream(gpu)
+    if out is None:  # a new result needs no hold: its pool follows the stream
+        memory = cuda.alloc(out_bytes)
+    launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_data.ptr, scale))
+    keep_for_a_while(gpu, stream, (o, stats, out), blocks, held_bytes)
+    array = cupy.ndarray  # as in NumPy, __init__ would add nothing
+    return array.__new__(array, shape, dtype, memory) if out is None else out
 
 
 def merge_attention_states(o: Any, stats: Any, *, cp_dim: int = 0) -> tuple[Array, Array]:
@@ -122,9 +123,8 @@ def merge_attention_states(o: Any, stats: Any, *, cp_dim: int = 0) -> tuple[Arra
     return merged, merged_stats
 
 
-def _check_gathered(o: Array, stats: Array, out: Array | None) -> tuple[bool, Shape]:
-    """Whether the arrays are on the GPU, and the shape of the result."""
-    is_gpu = on_gpu(gathered_o=o, gathered_stats=stats, out=out)
+def _check_gathered(o: Array, stats: Array, out: Array | None) -> None:
+    on_gpu(gathered_o=o, gathered_stats=stats, out=out)
     check_shape(stats.shape, "gathered_stats", cp_size=None, tokens=None, heads=None, max_and_sum=2)
     cp_size, tokens, heads, _ = stats.shape
     check_shape(o.shape, "gathered_o", cp_size=cp_size, tokens=tokens, features=None)
@@ -133,7 +133,11 @@ def _check_gathered(o: Array, stats: Array, out: Array | None) -> tuple[bool, Sh
     _check_heads("gathered_o", o.shape[1:], o.dtype, heads)
     check_dense(o, "gathered_o", 16)
     check_dense(stats, "gathered_stats")
-    return is_gpu, o.shape[1:]
+    if out is not None:
+        check_dtype(out.dtype, "out", [o.dtype])
+        check_shape(out.shape, "out", tokens=tokens, features=o.shape[2])
+        check_dense(out, "out", 16)
+        check_writable(out, "out")
 
 
 def _check_heads(name: str, result_shape: Shape, dtype: np.dtype, heads_in_row: int) -> None:

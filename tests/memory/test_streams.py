@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 
 from pyruntime.errors import InvalidArgument
 from pyruntime.memory.cuda import cupy
-from pyruntime.memory.holds import hold, release_finished
+from pyruntime.memory.holds import Lease, hold, release_finished
 from pyruntime.memory.streams import as_stream, keep_until_done, ordered_on
 
 gpu = pytest.mark.gpu
@@ -96,6 +97,26 @@ def test_a_busy_stream_delays_no_release_on_another(gate, side):
     del thing
     hold(idle)
     assert not alive()
+
+
+@gpu
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_failing_stream_frees_nothing_on_another(gate, side, order):
+    class Failing:
+        def is_capturing(self):
+            raise KeyError
+
+    thing = Thing()
+    alive = weakref.ref(thing)
+    gate.close(side)
+    for owner, stream in [(thing, side), (Thing(), Failing())][::order]:
+        Lease(owner, side.device_id, [stream])
+    del thing, owner
+    with pytest.raises(KeyError):
+        release_finished()
+    release_finished()
+    gc.collect()
+    assert alive()
 
 
 @gpu

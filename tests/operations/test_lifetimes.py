@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pyruntime import helix_post_process, merge_attention_states, paged_attention
+from pyruntime.memory import holds
 from pyruntime.memory.cuda import cupy
 from pyruntime.memory.holds import release_finished
 from pyruntime.operands import FLOAT16, FLOAT32
@@ -105,14 +106,28 @@ def test_shrinking_inputs_do_not_pile_up():
         assert sum(size for held, size in inputs if held() is not None) <= 192 << 20
 
 
-def test_new_statistics_beside_one_output_do_not_pile_up():
-    o, inputs = cupy.ones((2, 2**16, 256), FLOAT16), []
+@pytest.mark.parametrize("argument", range(3), ids=["o", "stats", "out"])
+def test_small_views_of_large_arrays_do_not_pile_up(argument):
+    arrays, parents = [*map(to_gpu, STATE), cupy.zeros((3, 32), FLOAT16)], []
+    like = arrays[argument]
     for _ in range(8):
-        stats = cupy.ones((2, 2**16, 32, 2), FLOAT32)
-        inputs.append(weakref.ref(stats))
-        helix_post_process(o, stats)
+        parent = cupy.ones(2**25, like.dtype)
+        parents.append(weakref.ref(parent))
+        arrays[argument] = parent[: like.size].reshape(like.shape)
+        helix_post_process(*arrays[:2], out=arrays[2])
         cupy.cuda.get_current_stream().synchronize()
-        assert sum(held() is not None for held in inputs) <= 2
+        assert sum(held() is not None for held in parents) == 1
+
+
+def test_a_loop_over_fixed_large_buffers_shares_its_events(gate, side):
+    with side:
+        o, stats = cupy.ones((2, 2**16, 256), FLOAT16), cupy.ones((2, 2**16, 2, 2), FLOAT32)
+        helix_post_process(o, stats)
+        release_finished(wait=True)
+        gate.close(side)
+        for _ in range(100):
+            helix_post_process(o, stats)
+    assert sum(map(len, holds._queues.values())) == 1
 
 
 @pytest.mark.parametrize("tokens", [1, 2**16], ids=["small", "large"])
@@ -126,10 +141,13 @@ def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
     worker = cupy.cuda.Stream.ptds if per_thread else side
     with owner:
         inputs = to_gpu(o), to_gpu(stats)
-        helix_post_process(*(inputs if repeated else map(cupy.copy, inputs)))
+        helix_post_process(*inputs)
     owner.synchronize()
     release_finished(wait=True)
     with worker:
+        if repeated:
+            helix_post_process(*inputs)
+            worker.synchronize()
         gate.close(worker)
         merged = helix_post_process(*inputs)
     addresses = {array.data.ptr for array in inputs}

@@ -84,6 +84,8 @@ class TestAgainstFloat64:
     def test_zero_tokens(self, place):
         o, stats = np.zeros((4, 0, 32), FLOAT16), np.zeros((4, 0, 2, 2), FLOAT32)
         assert helix_post_process(place(o), place(stats)).shape == (0, 32)
+        out = place(zeros(0, 32))
+        assert helix_post_process(place(o), place(stats), out=out) is out
 
     def test_zero_shards_merge_to_zeros(self, place):
         merged = helix_post_process(place(zeros(0, 3, 32)), place(GOOD_STATS[:0]))
@@ -149,6 +151,24 @@ def test_mixed_places_and_misalignment_are_refused():
         helix_post_process(to_gpu(zeros(193))[1:].reshape(2, 3, 32), to_gpu(GOOD_STATS))
     with pytest.raises(InvalidArgument, match="gathered_o: expected a contiguous"):
         helix_post_process(to_gpu(zeros(2, 3, 64))[..., ::2], to_gpu(GOOD_STATS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("make_out", "message"),
+    [
+        (lambda: zeros(3, 32), "one on the host"),
+        (lambda: to_gpu(zeros(3, 16)), "expected shape"),
+        (lambda: to_gpu(zeros(3, 32, dtype=BFLOAT16)), "expected float16"),
+        (lambda: to_gpu(zeros(3, 64))[:, ::2], "contiguous"),
+        (lambda: to_gpu(zeros(97))[1:].reshape(3, 32), "aligned to 16"),
+    ],
+)
+def test_a_bad_out_is_refused_after_a_good_one(make_out, message):
+    inputs = to_gpu(zeros(2, 3, 32)), to_gpu(GOOD_STATS)
+    helix_post_process(*inputs, out=to_gpu(zeros(3, 32)))
+    with pytest.raises(InvalidArgument, match=f"out: .*{message}"):
+        helix_post_process(*inputs, out=make_out())
 
 
 @pytest.mark.gpu
