@@ -1,6 +1,7 @@
 """Holds GPU work back, so that tests of stream order and lifetimes cannot pass by luck."""
 
 from pyruntime.memory.cuda import cupy
+from pyruntime.memory.holds import release_finished
 
 GATE = """
 extern "C" __global__ void gate(volatile int* state) {
@@ -24,3 +25,10 @@ class Gate:
 
     def open(self):
         self._state[0] = 1
+
+    def assert_holds_until_opened(self, weak_references):
+        release_finished()
+        assert all(held() is not None for held in weak_references), "let go under queued work"
+        self.open()
+        release_finished(wait=True)
+        assert all(held() is None for held in weak_references), "held after the work has ended"

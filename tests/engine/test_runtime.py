@@ -284,6 +284,20 @@ def test_owners_may_be_dropped_while_work_is_queued(doubler, gate, cuda_graphs):
 
 
 @gpu
+@either_mode
+def test_dropped_tensors_are_held_just_until_the_run_ends(doubler, gate, side, cuda_graphs):
+    runtime = TllmRuntime(doubler, cuda_graphs=cuda_graphs)
+    with side:
+        runtime(x=rows(2))
+        tensors = {"x": rows(2), "y": rows(2)}
+        gate.close(side)
+        runtime(**tensors)
+    held = list(map(weakref.ref, tensors.values()))
+    del tensors
+    gate.assert_holds_until_opened(held)
+
+
+@gpu
 def test_a_context_cleared_at_once_outlasts_the_choice_of_its_profile(runtime):
     context = weakref.ref(runtime.add_context())
     runtime.clear_contexts()

@@ -47,11 +47,7 @@ def test_dropped_arguments_are_held_just_until_the_work_ends(gate, side, operati
         operation(*arrays)
     held = list(map(weakref.ref, arrays))
     del arrays
-    release_finished()
-    assert all(array() is not None for array in held)
-    gate.open()
-    release_finished(wait=True)
-    assert all(array() is None for array in held)
+    gate.assert_holds_until_opened(held)
 
 
 @each_operation
