@@ -51,7 +51,7 @@ def keep_for_a_while(
     `addresses` and `nbytes` are those of the whole allocations that `objects` keep alive.
     """
     global _bytes_since_sweep, _last_addresses
-    if addresses != _last_addresses:  # a loop over fixed buffers adds none
+    if addresses != _last_addresses:  # new views of the same buffers add none
         _bytes_since_sweep += nbytes
     if len(_returned) < _HOLDS_SHARING_AN_EVENT and _bytes_since_sweep < _BYTES_SHARING_AN_EVENT:
         _returned.append((gpu, stream, objects))

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -64,29 +65,43 @@ def _time_shape(shape: tuple[int, int, int, int]) -> Result:
 
 
 def _time_eager_calls() -> list[Result]:
-    one = cupy.ones(128, FLOAT32)
-    # One of CuPy's own operations, timed in turn with ours, shows how fast the host is just now.
-    cases: dict[str, timing.Calls] = {"cupy.add": [partial(cupy.add, one, one)]}
-    for shape in RECORDED:
-        calls = [partial(helix_post_process, *_inputs(*shape)) for _ in range(2)]
-        cases[f"{_label(shape)}, the same inputs"] = calls[:1]
-        cases[f"{_label(shape)}, two sets in turn"] = calls
-    o, stats = _inputs(*next(iter(RECORDED)))
-    out, tensors = cupy.empty_like(o[0]), (to_torch(o), to_torch(stats))
-    cases["the first shape, with out"] = [partial(helix_post_process, o, stats, out=out)]
-    cases["the first shape, Torch tensors"] = [partial(helix_post_process, *tensors)]
+    cases = _eager_cases()
     times: dict[str, list[float]] = {case: [] for case in cases}
     order = random.Random(0)  # whichever case follows a long wait for the GPU runs slower
     for _ in range(EAGER_ROUNDS):
         for case in order.sample(list(cases), len(cases)):
-            times[case].append(_host_microseconds(cases[case]))
+            times[case].append(_host_microseconds(cases[case]()))
     medians = {case: statistics.median(values) for case, values in times.items()}
     peer = {"cupy.add": medians.pop("cupy.add")}
     return [Result("Eager merge, host time", case, "us", us, peer) for case, us in medians.items()]
 
 
+def _eager_cases() -> dict[str, Callable[[], timing.Calls]]:
+    """For each case, a function that gives a round's calls."""
+
+    def repeating(*calls: Callable[[], object]) -> Callable[[], timing.Calls]:
+        return partial(timing.repeated, calls, EAGER_CALLS)
+
+    def on_new_views(sets: list[tuple[Any, Any]]) -> timing.Calls:
+        turns = sets * (EAGER_CALLS // len(sets))
+        return [partial(helix_post_process, o.view(), stats.view()) for o, stats in turns]
+
+    one = cupy.ones(128, FLOAT32)
+    # One of CuPy's own operations, timed in turn with ours, shows how fast the host is just now.
+    cases = {"cupy.add": repeating(partial(cupy.add, one, one))}
+    for shape in RECORDED:
+        sets = [_inputs(*shape) for _ in range(2)]
+        calls = [partial(helix_post_process, *arrays) for arrays in sets]
+        cases[f"{_label(shape)}, lasting arrays"] = repeating(*calls)
+        cases[f"{_label(shape)}, new arrays"] = partial(on_new_views, sets)
+    o, stats = _inputs(*next(iter(RECORDED)))
+    out, tensors = cupy.empty_like(o[0]), (to_torch(o), to_torch(stats))
+    cases["the first shape, with out"] = repeating(partial(helix_post_process, o, stats, out=out))
+    cases["the first shape, Torch tensors"] = repeating(partial(helix_post_process, *tensors))
+    return cases
+
+
 def _host_microseconds(calls: timing.Calls) -> float:
-    calls = timing.repeated(calls, EAGER_CALLS)
     cupy.cuda.Device().synchronize()
     start = time.perf_counter()
     for call in calls:

@@ -15,6 +15,7 @@ from tests.support import to_gpu
 
 pytestmark = pytest.mark.gpu
 
+MANY_CALLS = 64  # enough for the merge to bind itself to its arrays
 STATE = [np.full((2, 3, 32), 7, FLOAT16), np.ones((2, 3, 4, 2), FLOAT32)]
 PAGED = [
     np.ones((1, 2, 64), FLOAT16),
@@ -37,16 +38,27 @@ each_operation = pytest.mark.parametrize(
 )
 
 
+def on_memory_of(owner):
+    """An array whose memory keeps `owner` alive, so that a weak reference can watch that memory."""
+    memory = cupy.cuda.UnownedMemory(owner.data.ptr, owner.nbytes, owner)
+    return cupy.ndarray(owner.shape, owner.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
 @each_operation
-def test_dropped_arguments_are_held_just_until_the_work_ends(gate, side, operation, values):
+@pytest.mark.parametrize("earlier_calls", [1, MANY_CALLS])
+def test_dropped_arguments_are_held_just_until_the_work_ends(
+    gate, side, operation, values, earlier_calls
+):
     with side:
-        arrays = list(map(to_gpu, values))
-        operation(*arrays)  # compiling would outlast the gate
+        owners = list(map(to_gpu, values))
+        arrays = list(map(on_memory_of, owners))
+        for _ in range(earlier_calls):  # at least one, as compiling would outlast the gate
+            operation(*arrays)
         release_finished(wait=True)
         gate.close(side)
         operation(*arrays)
-    held = list(map(weakref.ref, arrays))
-    del arrays
+    held = list(map(weakref.ref, owners))
+    del arrays, owners
     gate.assert_holds_until_opened(held)
 
 
@@ -115,22 +127,22 @@ def test_small_views_of_large_arrays_do_not_pile_up(argument):
         assert sum(held() is not None for held in parents) == 1
 
 
-def test_a_loop_over_fixed_large_buffers_shares_its_events(gate, side):
+def test_new_views_of_large_buffers_share_their_events(gate, side):
     with side:
         o, stats = cupy.ones((2, 2**16, 256), FLOAT16), cupy.ones((2, 2**16, 2, 2), FLOAT32)
         helix_post_process(o, stats)
         release_finished(wait=True)
         gate.close(side)
         for _ in range(100):
-            helix_post_process(o, stats)
+            helix_post_process(o.view(), stats.view())
     assert sum(map(len, holds._queues.values())) == 1
 
 
 @pytest.mark.parametrize("tokens", [1, 2**16], ids=["small", "large"])
 @pytest.mark.parametrize("per_thread", [False, True], ids=["own stream", "per-thread stream"])
-@pytest.mark.parametrize("repeated", [False, True], ids=["new inputs", "repeated inputs"])
+@pytest.mark.parametrize("earlier_calls", [0, 1, MANY_CALLS])
 def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
-    gate, side, tokens, per_thread, repeated
+    gate, side, tokens, per_thread, earlier_calls
 ):
     o, stats = np.ones((2, tokens, 256), FLOAT16), np.ones((2, tokens, 2, 2), FLOAT32)
     owner = cupy.cuda.Stream(non_blocking=True)
@@ -141,9 +153,9 @@ def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
     owner.synchronize()
     release_finished(wait=True)
     with worker:
-        if repeated:
+        for _ in range(earlier_calls):
             helix_post_process(*inputs)
-            worker.synchronize()
+        worker.synchronize()
         gate.close(worker)
         merged = helix_post_process(*inputs)
     addresses = {array.data.ptr for array in inputs}
