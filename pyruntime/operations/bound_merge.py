@@ -1,5 +1,6 @@
 """Merges of buffers that outlive their calls, which need neither checks nor a hold each time."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 
 from pyruntime.kernels.launch import RepeatedLaunch
 from pyruntime.memory.cuda import cupy
-from pyruntime.memory.holds import Lease
+from pyruntime.memory.holds import Lease, release_finished
 from pyruntime.operands import Array
 
 # Takes (o, stats, scale, out). It gives None, and does nothing, where the binding does not apply.
 BoundMerge = Callable[[Array, Array, float, Array | None], Array | None]
+Key = tuple[int, int, int]  # the ids of o, stats and out
 
-_MAX_BINDINGS = 1024
+_MAX_KEYS = 1024
+_CALLS_A_RELEASE = 128
 
 
 class Binding(NamedTuple):
@@ -22,15 +25,25 @@ class Binding(NamedTuple):
     watchers: list[weakref.ref[Array]]
 
 
-# By the ids of o, stats and out. An entry leaves as soon as one of these arrays is dropped.
-bindings: dict[tuple[int, int, int], Binding] = {}
+bindings: dict[Key, Binding] = {}  # an entry leaves as soon as one of its arrays is dropped
+_seen: dict[Key, object] = {}
+_bound_calls = itertools.count(1)
 
 
-def bind(o: Array, stats: Array, out: Array | None, launch: RepeatedLaunch, stream: Any) -> None:
-    """Remember a call that has passed its checks."""
-    if len(bindings) >= _MAX_BINDINGS:
+def bind_if_repeated(
+    key: Key, o: Array, stats: Array, out: Array | None, launch: RepeatedLaunch, stream: Any
+) -> None:
+    """Note a call that has passed its checks. Binding a temporary would only cost time."""
+    # New arrays get the ids of dropped ones, but never their weak references.
+    references = weakref.ref(o), weakref.ref(stats), None if out is None else weakref.ref(out)
+    if _seen.pop(key, None) != references:
+        if len(_seen) >= _MAX_KEYS:
+            _seen.clear()
+        _seen[key] = references
+        return
+    if len(bindings) >= _MAX_KEYS:
         bindings.clear()
-    key, arrays = (id(o), id(stats), id(out)), [o, stats] if out is None else [o, stats, out]
+    arrays = [o, stats] if out is None else [o, stats, out]
     bindings[key] = Binding(
         _prepare(o, stats, launch, stream),
         Lease([array.data for array in arrays], o.data.device_id, [stream]),
@@ -53,6 +66,8 @@ def _prepare(o: Array, stats: Array, launch: RepeatedLaunch, stream: Any) -> Bou
             return None
         if out is not None and out.shape != shape:
             return None
+        if not next(_bound_calls) % _CALLS_A_RELEASE:  # the loop may call nothing else of ours
+            release_finished()
         memory = allocate(out_bytes) if out is None else out.data
         launch.queue(handle, (memory.ptr, 0, o_address, stats_address, scale))
         return new_array(array, shape, dtype, memory) if out is None else out

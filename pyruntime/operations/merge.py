@@ -1,6 +1,5 @@
 """Joining attention over shards of the keys into attention over all of them."""
 
-import itertools
 import math
 from typing import Any
 
@@ -15,7 +14,7 @@ from pyruntime.memory.dlpack import as_array
 from pyruntime.memory.holds import keep_for_a_while
 from pyruntime.memory.streams import keep_until_done
 from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32, Array
-from pyruntime.operations.bound_merge import bind, bindings
+from pyruntime.operations.bound_merge import Key, bind_if_repeated, bindings
 from pyruntime.operations.checks import (
     check_dense,
     check_dtype,
@@ -28,11 +27,9 @@ from pyruntime.reference import merge as twin
 
 _MAX_RESULT_BYTES = 2**35  # the kernel numbers its 16-byte vectors with 32 bits
 _MAX_CHECKED_LAYOUTS = 1024
-_CALLS_A_BINDING = 32
 Shape = tuple[int, ...]
 
 _checked_layouts: dict[object, tuple[RepeatedLaunch, Shape, int]] = {}
-_unbound_calls = itertools.count(1)
 
 
 def helix_post_process(
@@ -45,22 +42,22 @@ def helix_post_process(
     its largest score and its sum of exp(score - largest). Sum 0 or max -inf marks an empty shard.
     """
     o, stats, scale = gathered_o, gathered_stats, finite_number(scale, "scale")
-    binding = bindings.get((id(o), id(stats), id(out)))
+    binding = bindings.get(key := (id(o), id(stats), id(out)))
     if binding and (result := binding.merge(o, stats, scale, out)) is not None:
         return result
-    if type(o) is type(stats) and is_gpu_array(o) and (out is None or type(out) is type(o)):
-        return _merge_on_gpu(o, stats, scale, out)  # even as_array's calls would show in its time
+    if is_gpu_array(o) and is_gpu_array(stats) and (out is None or is_gpu_array(out)):
+        return _merge_on_gpu(key, o, stats, scale, out)  # as_array would show in its time
     o, stats = as_array(o, "gathered_o"), as_array(stats, "gathered_stats")
     out = None if out is None else as_array(out, "out")
     if on_gpu(gathered_o=o, gathered_stats=stats, out=out):
-        return _merge_on_gpu(o, stats, scale, out)
+        return helix_post_process(o, stats, scale, out=out)  # a Buffer's array may be bound
     _check_gathered(o, stats, out)
     out = np.empty(o.shape[1:], o.dtype) if out is None else out
     twin.merge(o, stats, 0, out, None, scale)
     return out
 
 
-def _merge_on_gpu(o: Array, stats: Array, scale: float, out: Array | None) -> Array:
+def _merge_on_gpu(key: Key, o: Array, stats: Array, scale: float, out: Array | None) -> Array:
     """A decode loop repeats a few layouts, and waits for the host. So each is checked only once."""
     cuda, o_data, stats_data, dtype = cupy.cuda, o.data, stats.data, o.dtype
     gpu, o_address = cuda.runtime.getDevice(), o_data.ptr
@@ -90,9 +87,7 @@ def _merge_on_gpu(o: Array, stats: Array, scale: float, out: Array | None) -> Ar
         memory = cuda.alloc(out_bytes)
     launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_data.ptr, scale))
     keep_for_a_while(gpu, stream, (o, stats, out), blocks, held_bytes)
-    # Binding is wasted on a temporary. Arrays that keep coming back soon get their turn.
-    if not next(_unbound_calls) % _CALLS_A_BINDING:
-        bind(o, stats, out, launch, stream)
+    bind_if_repeated(key, o, stats, out, launch, stream)
     array = cupy.ndarray  # as in NumPy, __init__ would add nothing
     return array.__new__(array, shape, dtype, memory) if out is None else out
 

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -70,7 +71,7 @@ def _time_eager_calls() -> list[Result]:
     order = random.Random(0)  # whichever case follows a long wait for the GPU runs slower
     for _ in range(EAGER_ROUNDS):
         for case in order.sample(list(cases), len(cases)):
-            times[case].append(_host_microseconds(cases[case]()))
+            times[case].append(_host_microseconds(deque(cases[case]())))
     medians = {case: statistics.median(values) for case, values in times.items()}
     peer = {"cupy.add": medians.pop("cupy.add")}
     return [Result("Eager merge, host time", case, "us", us, peer) for case, us in medians.items()]
@@ -101,12 +102,12 @@ def _eager_cases() -> dict[str, Callable[[], timing.Calls]]:
     return cases
 
 
-def _host_microseconds(calls: timing.Calls) -> float:
+def _host_microseconds(calls: deque[Callable[[], object]]) -> float:
     cupy.cuda.Device().synchronize()
-    start = time.perf_counter()
-    for call in calls:
-        call()
-    return 1e6 * (time.perf_counter() - start) / len(calls)
+    count, start = len(calls), time.perf_counter()
+    while calls:
+        calls.popleft()()  # so that letting go of new arrays is timed too
+    return 1e6 * (time.perf_counter() - start) / count
 
 
 def _label(shape: tuple[int, ...]) -> str:

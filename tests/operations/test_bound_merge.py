@@ -1,12 +1,14 @@
-"""A merge that has been called often with the same arrays gives what a first call would."""
+"""A merge that has been called before with the same arrays gives what a first call would."""
 
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 
-from pyruntime import InvalidArgument, helix_post_process
+from pyruntime import BufferManager, InvalidArgument, helix_post_process
 from pyruntime.memory.cuda import cupy
+from pyruntime.memory.holds import release_finished
 from pyruntime.operands import FLOAT16, FLOAT32
 from pyruntime.operations.bound_merge import bindings
 
@@ -16,8 +18,9 @@ pytestmark = pytest.mark.gpu
 def bound_arrays(value=1, tokens=3, with_out=False):
     o, stats = cupy.full((2, tokens, 32), value, FLOAT16), cupy.ones((2, tokens, 4, 2), FLOAT32)
     out = cupy.empty_like(o[0]) if with_out else None
-    for _ in range(64):
+    for _ in range(3):
         assert (helix_post_process(o, stats, out=out).get() == value).all()
+    release_finished(wait=True)  # the calls before the binding held the arrays themselves
     assert (id(o), id(stats), id(out)) in bindings
     return o, stats, out
 
@@ -43,6 +46,54 @@ def test_a_binding_ends_with_its_arrays():
     for value in range(1, 9):  # Python gives the new arrays the ids of the dropped ones
         key = tuple(map(id, bound_arrays(value, tokens=1 + value % 2)))
         assert key not in bindings
+
+
+@pytest.mark.parametrize("argument", range(3), ids=["o", "stats", "out"])
+def test_a_temporary_is_never_bound(argument):
+    lasting = bound_arrays(with_out=True)
+    for _ in range(20):
+        arrays = list(lasting)
+        arrays[argument] = arrays[argument].view()
+        helix_post_process(*arrays[:2], out=arrays[2])
+        assert tuple(map(id, arrays)) not in bindings
+        release_finished(wait=True)
+        del arrays  # frees the id for the next view
+
+
+def test_buffers_keep_their_binding_until_they_are_reshaped():
+    manager = BufferManager()
+    o, stats = manager.buffer((2, 3, 32), FLOAT16), manager.buffer((2, 3, 4, 2), FLOAT32)
+    for tokens in (3, 1, 5):
+        o.reshape((2, tokens, 32)).fill(tokens)
+        stats.reshape((2, tokens, 4, 2)).fill(1)
+        key, used = (id(o.array), id(stats.array), id(None)), []
+        for _ in range(6):
+            expected = np.full((tokens, 32), tokens, FLOAT16)
+            np.testing.assert_array_equal(helix_post_process(o, stats).get(), expected, strict=True)
+            used.append(bindings.get(key))
+        assert used[1] is not None and used[-1] is used[1]
+
+
+def test_a_bound_loop_lets_go_of_what_earlier_calls_held():
+    o, stats, _ = bound_arrays()
+    temporary = o.copy()
+    helix_post_process(temporary, stats).get()
+    held = weakref.ref(temporary)
+    del temporary
+    for _ in range(128):
+        helix_post_process(o, stats).get()
+    assert held() is None
+
+
+def test_a_long_bound_loop_can_be_captured(side):
+    with side:
+        o, stats, out = bound_arrays(with_out=True)
+        helix_post_process(o.view(), stats, out=out)  # leaves a hold for the loop to look at
+        side.begin_capture()
+        for scale in range(200):
+            helix_post_process(o, stats, scale, out=out)
+        side.end_capture().launch()
+        assert (out.get() == 199).all()
 
 
 def test_a_call_on_another_stream_runs_there(gate, side):

@@ -15,7 +15,6 @@ from tests.support import to_gpu
 
 pytestmark = pytest.mark.gpu
 
-MANY_CALLS = 64  # enough for the merge to bind itself to its arrays
 STATE = [np.full((2, 3, 32), 7, FLOAT16), np.ones((2, 3, 4, 2), FLOAT32)]
 PAGED = [
     np.ones((1, 2, 64), FLOAT16),
@@ -36,6 +35,7 @@ OPERATIONS = {
 each_operation = pytest.mark.parametrize(
     ("operation", "values"), OPERATIONS.values(), ids=list(OPERATIONS)
 )
+each_history = pytest.mark.parametrize("earlier_calls", [0, 1, 2], ids=["new", "seen", "bound"])
 
 
 def on_memory_of(owner):
@@ -45,14 +45,15 @@ def on_memory_of(owner):
 
 
 @each_operation
-@pytest.mark.parametrize("earlier_calls", [1, MANY_CALLS])
+@each_history
 def test_dropped_arguments_are_held_just_until_the_work_ends(
     gate, side, operation, values, earlier_calls
 ):
     with side:
+        operation(*map(to_gpu, values))  # compiling would outlast the gate
         owners = list(map(to_gpu, values))
         arrays = list(map(on_memory_of, owners))
-        for _ in range(earlier_calls):  # at least one, as compiling would outlast the gate
+        for _ in range(earlier_calls):
             operation(*arrays)
         release_finished(wait=True)
         gate.close(side)
@@ -140,7 +141,7 @@ def test_new_views_of_large_buffers_share_their_events(gate, side):
 
 @pytest.mark.parametrize("tokens", [1, 2**16], ids=["small", "large"])
 @pytest.mark.parametrize("per_thread", [False, True], ids=["own stream", "per-thread stream"])
-@pytest.mark.parametrize("earlier_calls", [0, 1, MANY_CALLS])
+@each_history
 def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
     gate, side, tokens, per_thread, earlier_calls
 ):
@@ -149,7 +150,7 @@ def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
     worker = cupy.cuda.Stream.ptds if per_thread else side
     with owner:
         inputs = to_gpu(o), to_gpu(stats)
-        helix_post_process(*inputs)
+        helix_post_process(*(array.view() for array in inputs))
     owner.synchronize()
     release_finished(wait=True)
     with worker:
