@@ -3,6 +3,7 @@
 No thread watches the GPU: a later call into this module lets go of whatever has finished.
 """
 
+import itertools
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -25,6 +26,7 @@ _spare_events: dict[int, list[Any]] = defaultdict(list)
 _returned: deque[tuple[int, Any, object]] = deque()
 _bytes_since_sweep = 0
 _last_addresses: tuple[int, ...] = ()
+_calls_without_a_hold = itertools.count(1)
 
 
 def hold(stream: Any, *objects: object) -> Any:
@@ -66,6 +68,13 @@ def keep_for_a_while(
     _last_addresses = addresses
 
 
+def release_now_and_then() -> None:
+    """For a call that holds nothing, in a loop that may call nothing else of ours."""
+    is_turn = not next(_calls_without_a_hold) % _HOLDS_SHARING_AN_EVENT
+    if is_turn or _bytes_since_sweep >= _BYTES_SHARING_AN_EVENT:
+        release_finished()
+
+
 def release_finished(wait: bool = False) -> None:
     """Let go of everything whose work has ended. With `wait`, first wait for all that work."""
     # Asking about an event would spoil a capture in one of the strict modes.
@@ -95,18 +104,20 @@ class Lease:
     """Stands between arrays and the owner of their memory.
 
     When the last array has gone, the owner is still held until the work queued on `streams`, and
-    on the stream that is current then, has ended.
+    on the stream that is current then, has ended. Its `nbytes` then hasten the next sweep.
     """
 
     __array_interface__: dict[str, Any]  # set for host memory, to make the lease an array's base
 
-    def __init__(self, owner: object, gpu: int, streams: Iterable[Any]) -> None:
+    def __init__(self, owner: object, gpu: int, streams: Iterable[Any], nbytes: int = 0) -> None:
         # Not __del__: in a garbage cycle, the streams would be destroyed along with the lease.
-        weakref.finalize(self, _end_lease, owner, gpu, tuple(streams)).atexit = False
+        weakref.finalize(self, _end_lease, owner, gpu, tuple(streams), nbytes).atexit = False
 
 
-def _end_lease(owner: object, gpu: int, streams: tuple[Any, ...]) -> None:
+def _end_lease(owner: object, gpu: int, streams: tuple[Any, ...], nbytes: int) -> None:
     # This may run in the middle of anything, a capture included, so it queues no GPU work.
+    global _bytes_since_sweep
+    _bytes_since_sweep += nbytes
     for stream in {*streams, cupy.cuda.get_current_stream(gpu)}:
         _returned.append((gpu, stream, owner))
 

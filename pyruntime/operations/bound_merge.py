@@ -1,6 +1,5 @@
 """Merges of buffers that outlive their calls, which need neither checks nor a hold each time."""
 
-import itertools
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pyruntime.kernels.launch import RepeatedLaunch
 from pyruntime.memory.cuda import cupy
-from pyruntime.memory.holds import Lease, release_finished
+from pyruntime.memory.holds import Lease, release_now_and_then
 from pyruntime.operands import Array
 
 # Takes (o, stats, scale, out). It gives None, and does nothing, where the binding does not apply.
@@ -16,7 +15,6 @@ BoundMerge = Callable[[Array, Array, float, Array | None], Array | None]
 Key = tuple[int, int, int]  # the ids of o, stats and out
 
 _MAX_KEYS = 1024
-_CALLS_A_RELEASE = 128
 
 
 class Binding(NamedTuple):
@@ -27,7 +25,6 @@ class Binding(NamedTuple):
 
 bindings: dict[Key, Binding] = {}  # an entry leaves as soon as one of its arrays is dropped
 _seen: dict[Key, object] = {}
-_bound_calls = itertools.count(1)
 
 
 def bind_if_repeated(
@@ -44,9 +41,10 @@ def bind_if_repeated(
     if len(bindings) >= _MAX_KEYS:
         bindings.clear()
     arrays = [o, stats] if out is None else [o, stats, out]
+    memory = [array.data for array in arrays]
     bindings[key] = Binding(
         _prepare(o, stats, launch, stream),
-        Lease([array.data for array in arrays], o.data.device_id, [stream]),
+        Lease(memory, o.data.device_id, [stream], sum(data.mem.size for data in memory)),
         [weakref.ref(array, partial(bindings.pop, key)) for array in arrays],
     )
 
@@ -66,8 +64,7 @@ def _prepare(o: Array, stats: Array, launch: RepeatedLaunch, stream: Any) -> Bou
             return None
         if out is not None and out.shape != shape:
             return None
-        if not next(_bound_calls) % _CALLS_A_RELEASE:  # the loop may call nothing else of ours
-            release_finished()
+        release_now_and_then()
         memory = allocate(out_bytes) if out is None else out.data
         launch.queue(handle, (memory.ptr, 0, o_address, stats_address, scale))
         return new_array(array, shape, dtype, memory) if out is None else out

@@ -128,6 +128,21 @@ def test_small_views_of_large_arrays_do_not_pile_up(argument):
         assert sum(held() is not None for held in parents) == 1
 
 
+def test_large_bound_arrays_are_let_go_by_the_next_bound_merge():
+    small = list(map(to_gpu, STATE))
+    owner, stats = cupy.ones((2, 2**16, 256), FLOAT16), cupy.ones((2, 2**16, 2, 2), FLOAT32)
+    large = [on_memory_of(owner), stats]
+    for _ in range(3):
+        helix_post_process(*large)
+        helix_post_process(*small)
+    cupy.cuda.get_current_stream().synchronize()
+    release_finished(wait=True)
+    held = weakref.ref(owner)
+    del owner, large
+    helix_post_process(*small)
+    assert held() is None
+
+
 def test_new_views_of_large_buffers_share_their_events(gate, side):
     with side:
         o, stats = cupy.ones((2, 2**16, 256), FLOAT16), cupy.ones((2, 2**16, 2, 2), FLOAT32)
@@ -157,6 +172,7 @@ def test_inputs_dropped_while_the_merge_is_queued_are_not_reused(
         for _ in range(earlier_calls):
             helix_post_process(*inputs)
         worker.synchronize()
+        release_finished(wait=True)
         gate.close(worker)
         merged = helix_post_process(*inputs)
     addresses = {array.data.ptr for array in inputs}
