@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pyruntime.errors import PyruntimeError
-from pyruntime.memory.cuda import cupy, driver
+from pyruntime.memory.cuda import cupy, driver, driver_library
 
 Extent = int | tuple[int, ...]
 Arguments = tuple[Any, ...]
@@ -59,31 +59,40 @@ class Kernel:
         self._config.sharedMemBytes, self._config.hStream = shared, stream
 
 
-class RepeatedLaunch:
+class RepeatedLaunch(threading.local):
     """One launch of which only the leading arguments change, for calls that count microseconds.
 
-    `changing` shows their types. `queue` takes them as plain numbers, addresses included.
+    `changing` shows their types. Each thread runs `__init__` for itself, which spares a lock.
     """
 
     def __init__(
-        self, kernel: Kernel, blocks: int, threads: int, changing: Arguments, fixed: Arguments
+        self,
+        kernel: Kernel,
+        stream: int,
+        blocks: int,
+        threads: int,
+        changing: Arguments,
+        fixed: Arguments,
     ) -> None:
         self._name, self._config = kernel.name, _new_config(kernel._dependent_launch)
+        self._config.hStream = stream
         _set_geometry(self._config, blocks, threads)
         self._packing = _Packing(changing + fixed)
-        address = self._packing.pack(changing + fixed)
-        self._write = self._packing.writer(len(changing))
-        self._launch = partial(kernel._launch, self._config, kernel._handle, address, 0)
-        self._stream, self._lock = 0, threading.Lock()
+        addresses = self._config.getPtr(), int(kernel._handle), self._packing.pack(changing + fixed)
+        # The bindings would convert these again in every call.
+        pointers = map(ctypes.c_void_p.from_param, addresses)
+        start = partial(driver_library().cuLaunchKernelEx, *pointers, None)
+        self.steps = self._packing.writer(len(changing)), start
 
-    def queue(self, stream: int, values: tuple[float, ...]) -> None:
-        with self._lock:
-            if stream != self._stream:
-                self._config.hStream = self._stream = stream
-            self._write(*values)
-            (status,) = self._launch()
-        if status:
-            raise PyruntimeError(f"launching {self._name} failed: {status.name}")
+    def queue(self, *values: float) -> None:
+        """Takes the changing arguments as plain numbers, addresses included."""
+        write, start = self.steps
+        write(*values)
+        if status := start():
+            raise self.error(status)
+
+    def error(self, status: int) -> PyruntimeError:
+        return PyruntimeError(f"launching {self._name} failed: {driver.CUresult(status).name}")
 
 
 class _Packing:

@@ -30,17 +30,16 @@ def merge(
 ) -> None:
     """Join the shards along `axis` of `stats`, which is [..., 2] or, as log-sum-exps, [..., 1]."""
     if merged.size:
-        launch = plan(
-            merged.data.device_id, outputs.dtype, merged.dtype, stats.shape, axis, merged.size
-        )
+        gpu, stream = merged.data.device_id, cupy.cuda.get_current_stream().ptr
+        launch = plan(gpu, stream, outputs.dtype, merged.dtype, stats.shape, axis, merged.size)
         stats_address = 0 if merged_stats is None else merged_stats.data.ptr
-        addresses = (merged.data.ptr, stats_address, outputs.data.ptr, stats.data.ptr)
-        launch.queue(cupy.cuda.get_current_stream().ptr, (*addresses, scale))
+        launch.queue(merged.data.ptr, stats_address, outputs.data.ptr, stats.data.ptr, scale)
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(
     _gpu: int,
+    stream: int,
     in_dtype: np.dtype,
     out_dtype: np.dtype,
     stats_shape: tuple[int, ...],
@@ -57,4 +56,4 @@ def plan(
     threads = 128 if is_small_grid else 256
     blocks = ceil_div(vectors * ways, threads)
     fixed = (shards, inner, vectors // heads, heads, is_small_grid)
-    return RepeatedLaunch(kernel, blocks, threads, (None, None, None, None, 1.0), fixed)
+    return RepeatedLaunch(kernel, stream, blocks, threads, (None, None, None, None, 1.0), fixed)

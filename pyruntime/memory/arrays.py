@@ -36,7 +36,7 @@ def check_writable(array: Array, name: str) -> None:
 def leased(array: Array, streams: Iterable[Any]) -> Array:
     """A view of a GPU or pinned array. Once it is dropped, `array` outlasts the streams' work."""
     if isinstance(array, np.ndarray):
-        lease = Lease(array, cupy.cuda.runtime.getDevice(), streams)
+        lease = Lease(array, cupy.cuda.runtime.getDevice(), streams, array.nbytes)
         # The interface has no name for bfloat16, so the items cross it as plain bytes.
         lease.__array_interface__ = array.view(f"V{array.itemsize}").__array_interface__
         return np.asarray(lease).view(array.dtype)
@@ -47,5 +47,5 @@ def leased(array: Array, streams: Iterable[Any]) -> Array:
         (extent - 1) * abs(stride)
         for extent, stride in zip(array.shape, array.strides, strict=True)
     )
-    memory = cupy.cuda.UnownedMemory(array.data.ptr, span, Lease(array, gpu, streams), gpu)
+    memory = cupy.cuda.UnownedMemory(array.data.ptr, span, Lease(array, gpu, streams, span), gpu)
     return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)

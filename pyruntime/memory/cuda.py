@@ -10,10 +10,15 @@ from pyruntime.errors import MissingDependency, PyruntimeError
 
 
 @functools.cache
+def driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
 def driver_version() -> int | None:
     """The newest CUDA that the driver runs, such as 12080; None without a driver or a GPU."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = driver_library()
     except OSError:
         return None
     count, version = ctypes.c_int(), ctypes.c_int()

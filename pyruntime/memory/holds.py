@@ -68,6 +68,11 @@ def keep_for_a_while(
     _last_addresses = addresses
 
 
+def keep_beyond(holder: object, gpu: int, stream: Any, objects: object, nbytes: int) -> None:
+    """Keep `objects` while `holder` lives, and then until the work queued on `stream` has ended."""
+    weakref.finalize(holder, _give_back, gpu, [stream], objects, nbytes).atexit = False
+
+
 def release_now_and_then() -> None:
     """For a call that holds nothing, in a loop that may call nothing else of ours."""
     is_turn = not next(_calls_without_a_hold) % _HOLDS_SHARING_AN_EVENT
@@ -109,16 +114,20 @@ class Lease:
 
     __array_interface__: dict[str, Any]  # set for host memory, to make the lease an array's base
 
-    def __init__(self, owner: object, gpu: int, streams: Iterable[Any], nbytes: int = 0) -> None:
+    def __init__(self, owner: object, gpu: int, streams: Iterable[Any], nbytes: int) -> None:
         # Not __del__: in a garbage cycle, the streams would be destroyed along with the lease.
         weakref.finalize(self, _end_lease, owner, gpu, tuple(streams), nbytes).atexit = False
 
 
 def _end_lease(owner: object, gpu: int, streams: tuple[Any, ...], nbytes: int) -> None:
+    _give_back(gpu, {*streams, cupy.cuda.get_current_stream(gpu)}, owner, nbytes)
+
+
+def _give_back(gpu: int, streams: Iterable[Any], owner: object, nbytes: int) -> None:
     # This may run in the middle of anything, a capture included, so it queues no GPU work.
     global _bytes_since_sweep
     _bytes_since_sweep += nbytes
-    for stream in {*streams, cupy.cuda.get_current_stream(gpu)}:
+    for stream in streams:
         _returned.append((gpu, stream, owner))
 
 

@@ -8,6 +8,8 @@ from pyruntime.errors import InvalidArgument
 from pyruntime.memory import holds
 from pyruntime.memory.cuda import cupy
 
+_LAST_DEFAULT_STREAM = 2  # the handles are 0, cudaStreamLegacy and cudaStreamPerThread
+
 _captured_memory: list[Any] = []
 
 
@@ -18,6 +20,13 @@ def as_stream(stream: Any, name: str = "stream") -> Any:
     if isinstance(stream, cupy.cuda.Stream):
         return stream
     return cupy.cuda.Stream.from_external(stream)
+
+
+def lasts_while_held(stream: Any) -> bool:
+    """Whether `stream` is CuPy's own or a default one. Any other may be destroyed at any time."""
+    if stream.ptr <= _LAST_DEFAULT_STREAM:
+        return True
+    return isinstance(stream, cupy.cuda.Stream) and stream.device_id >= 0  # from_external gives -1
 
 
 def keep_until_done(*objects: object) -> None:

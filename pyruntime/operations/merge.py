@@ -12,7 +12,7 @@ from pyruntime.memory.arrays import check_writable, is_gpu_array
 from pyruntime.memory.cuda import cupy
 from pyruntime.memory.dlpack import as_array
 from pyruntime.memory.holds import keep_for_a_while
-from pyruntime.memory.streams import keep_until_done
+from pyruntime.memory.streams import keep_until_done, lasts_while_held
 from pyruntime.operands import BFLOAT16, FLOAT16, FLOAT32, Array
 from pyruntime.operations.bound_merge import Key, bind_if_repeated, bindings
 from pyruntime.operations.checks import (
@@ -41,10 +41,11 @@ def helix_post_process(
     shard's normalised output. `gathered_stats` is [cp_size, tokens, heads, 2], float32, and holds
     its largest score and its sum of exp(score - largest). Sum 0 or max -inf marks an empty shard.
     """
-    o, stats, scale = gathered_o, gathered_stats, finite_number(scale, "scale")
-    binding = bindings.get(key := (id(o), id(stats), id(out)))
-    if binding and (result := binding.merge(o, stats, scale, out)) is not None:
+    o, stats = gathered_o, gathered_stats
+    bound_merge = bindings.get(key := (id(o), id(stats), id(out)))
+    if bound_merge and (result := bound_merge(o, stats, scale, out)) is not None:
         return result
+    scale = finite_number(scale, "scale")
     if is_gpu_array(o) and is_gpu_array(stats) and (out is None or is_gpu_array(out)):
         return _merge_on_gpu(key, o, stats, scale, out)  # as_array would show in its time
     o, stats = as_array(o, "gathered_o"), as_array(stats, "gathered_stats")
@@ -67,7 +68,8 @@ def _merge_on_gpu(key: Key, o: Array, stats: Array, scale: float, out: Array | N
     # `flags` and `strides` would each build an object, where `_c_contiguous` is a field.
     is_dense = o._c_contiguous and stats._c_contiguous and not o_address % 16
     is_usable = is_dense and o_data.device_id == stats_data.device_id == gpu
-    layout: tuple[object, ...] = (gpu, dtype, o.shape, stats.dtype, stats.shape)
+    stream = cuda.get_current_stream(gpu)
+    layout: tuple[object, ...] = (gpu, stream.ptr, dtype, o.shape, stats.dtype, stats.shape)
     if out is not None:
         memory = out.data
         is_usable &= out._c_contiguous and not memory.ptr % 16 and memory.device_id == gpu
@@ -79,15 +81,17 @@ def _merge_on_gpu(key: Key, o: Array, stats: Array, scale: float, out: Array | N
             return cupy.empty(shape, dtype) if out is None else out
         if len(_checked_layouts) >= _MAX_CHECKED_LAYOUTS:
             _checked_layouts.clear()
-        launch = kernel.plan(gpu, dtype, dtype, stats.shape, 0, size)
+        launch = kernel.plan(gpu, stream.ptr, dtype, dtype, stats.shape, 0, size)
         known = _checked_layouts[layout] = (launch, shape, size * dtype.itemsize)
     launch, shape, out_bytes = known
-    stream = cuda.get_current_stream(gpu)
     if out is None:  # a new result needs no hold: its pool follows the stream
         memory = cuda.alloc(out_bytes)
-    launch.queue(stream.ptr, (memory.ptr, 0, o_address, stats_data.ptr, scale))
-    keep_for_a_while(gpu, stream, (o, stats, out), blocks, held_bytes)
-    bind_if_repeated(key, o, stats, out, launch, stream)
+    launch.queue(memory.ptr, 0, o_address, stats_data.ptr, scale)
+    if lasts_while_held(stream):
+        keep_for_a_while(gpu, stream, (o, stats, out), blocks, held_bytes)
+        bind_if_repeated(key, o, stats, out, launch, stream)
+    else:
+        keep_until_done(o, stats, out)
     array = cupy.ndarray  # as in NumPy, __init__ would add nothing
     return array.__new__(array, shape, dtype, memory) if out is None else out
 

@@ -110,7 +110,7 @@ def test_a_failing_stream_frees_nothing_on_another(gate, side, order):
     alive = weakref.ref(thing)
     gate.close(side)
     for owner, stream in [(thing, side), (Thing(), Failing())][::order]:
-        Lease(owner, side.device_id, [stream])
+        Lease(owner, side.device_id, [stream], 0)
     del thing, owner
     with pytest.raises(KeyError):
         release_finished()

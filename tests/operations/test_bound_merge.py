@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -40,6 +41,28 @@ def test_each_result_has_memory_of_its_own():
     o, stats, _ = bound_arrays()
     results = [helix_post_process(o, stats, scale) for scale in range(5)]
     assert [result.get().max() for result in results] == list(range(5))
+
+
+def test_a_result_is_an_ordinary_array():
+    merged, ordinary = helix_post_process(*bound_arrays()[:2]), cupy.ones((3, 32), FLOAT16)
+    assert type(merged) is cupy.ndarray and merged.base is None
+    assert (merged.strides, repr(merged.flags)) == (ordinary.strides, repr(ordinary.flags))
+    assert (cupy.from_dlpack(merged).T + ordinary.T).sum() == 2 * ordinary.size
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_that_share_a_launch_get_their_own_results(own_streams):
+    shared = bound_arrays()[:2]
+
+    def merge_often(value):
+        with cupy.cuda.Stream(null=not own_streams):
+            own = cupy.full_like(shared[0], value), shared[1]
+            results = [helix_post_process(*own) for _ in range(500)]
+            results += [helix_post_process(*shared, value) for _ in range(500)]
+            return {number for result in results for number in result.get().flat}
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(merge_often, range(8))) == [{value} for value in range(8)]
 
 
 def test_a_binding_ends_with_its_arrays():

@@ -1,16 +1,21 @@
 """Every operation follows its inputs' producer, and holds its inputs just as long as it must."""
 
+import contextlib
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from pyruntime import helix_post_process, merge_attention_states, paged_attention
 from pyruntime.memory import holds
+from pyruntime.memory.arrays import leased
 from pyruntime.memory.cuda import cupy
 from pyruntime.memory.holds import release_finished
 from pyruntime.operands import FLOAT16, FLOAT32
+from pyruntime.operations.bound_merge import bindings
 from tests.support import to_gpu
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +47,51 @@ def on_memory_of(owner):
     """An array whose memory keeps `owner` alive, so that a weak reference can watch that memory."""
     memory = cupy.cuda.UnownedMemory(owner.data.ptr, owner.nbytes, owner)
     return cupy.ndarray(owner.shape, owner.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+@contextlib.contextmanager
+def on_borrowed_stream(wrapper="from_external"):
+    """A stream that is destroyed after the block, whoever still refers to it."""
+    handle = cupy.cuda.runtime.streamCreateWithFlags(cupy.cuda.runtime.streamNonBlocking)
+    if wrapper == "from_external":
+        stream = cupy.cuda.Stream.from_external(
+            SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+        )
+    else:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            stream = cupy.cuda.ExternalStream(handle, cupy.cuda.runtime.getDevice())
+    with stream:
+        yield stream
+    cupy.cuda.runtime.streamDestroy(handle)
+
+
+@each_operation
+@pytest.mark.parametrize("wrapper", ["from_external", "ExternalStream"])
+def test_a_borrowed_stream_may_be_destroyed_under_queued_work(gate, operation, values, wrapper):
+    with on_borrowed_stream(wrapper) as stream:
+        owners = list(map(to_gpu, values))
+        arrays = list(map(on_memory_of, owners))
+        for _ in range(3):
+            operation(*arrays).copy()
+        release_finished(wait=True)
+        gate.close(stream)
+        result = operation(*arrays).copy()  # it may be one of the arguments
+    held = list(map(weakref.ref, owners))
+    del arrays, owners
+    assert all(later.ptr != stream.ptr for _, later, _ in holds._returned)  # asking would crash
+    gate.assert_holds_until_opened(held)
+    assert (result.get() == 7).all()
+
+
+def test_bound_arrays_may_be_dropped_under_a_borrowed_stream():
+    arrays = list(map(to_gpu, STATE))
+    for _ in range(3):
+        helix_post_process(*arrays)
+    release_finished(wait=True)
+    assert (*map(id, arrays), id(None)) in bindings
+    with on_borrowed_stream() as stream:
+        del arrays
+    assert all(later.ptr != stream.ptr for _, later, _ in holds._returned)
 
 
 @each_operation
@@ -137,6 +187,19 @@ def test_large_bound_arrays_are_let_go_by_the_next_bound_merge():
         helix_post_process(*small)
     cupy.cuda.get_current_stream().synchronize()
     release_finished(wait=True)
+    held = weakref.ref(owner)
+    del owner, large
+    helix_post_process(*small)
+    assert held() is None
+
+
+def test_a_large_ended_lease_is_let_go_by_the_next_bound_merge():
+    small, owner = list(map(to_gpu, STATE)), cupy.empty(2**26, np.uint8)
+    large = leased(owner, [])
+    for _ in range(3):
+        helix_post_process(*small)
+    release_finished(wait=True)
+    cupy.cuda.get_current_stream().synchronize()
     held = weakref.ref(owner)
     del owner, large
     helix_post_process(*small)
