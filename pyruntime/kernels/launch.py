@@ -74,6 +74,7 @@ class RepeatedLaunch(threading.local):
         changing: Arguments,
         fixed: Arguments,
     ) -> None:
+        cupy.cuda.Device().use()  # a new thread has no context yet, and the driver binds none
         self._name, self._config = kernel.name, _new_config(kernel._dependent_launch)
         self._config.hStream = stream
         _set_geometry(self._config, blocks, threads)

@@ -90,7 +90,7 @@ def release_finished(wait: bool = False) -> None:
         pending = [queue[-1][0] for queue in list(_queues.values()) if queue] if wait else []
     for event in pending:
         event.synchronize()
-    if pending or _returned:  # what was just let go may have ended further leases
+    if pending:
         with _lock:
             _sweep()
 
@@ -149,13 +149,17 @@ def _sweep() -> None:
             if not queue:
                 del _queues[key]
         _bytes_since_sweep, _last_addresses = 0, ()
-        if _returned:
-            _settle_returned()
+        # Letting go may end further leases, and the current stream may be gone by the next sweep.
+        postponed = 0
+        while len(_returned) > postponed:
+            postponed = _settle_returned()
     finally:
         _sweeping.release()
 
 
-def _settle_returned() -> None:
+def _settle_returned() -> int:
+    """Gives the number of entries that a capture has postponed."""
+    postponed = 0
     by_stream: dict[tuple[int, Any], list[object]] = defaultdict(list)
     for _ in range(len(_returned)):
         gpu, stream, owner = _returned.popleft()
@@ -163,17 +167,21 @@ def _settle_returned() -> None:
     try:
         while by_stream:
             (gpu, stream), owners = by_stream.popitem()
-            _settle(gpu, stream, owners)
+            if not _settle(gpu, stream, owners):
+                _returned.append((gpu, stream, owners))
+                postponed += 1
     finally:  # one stream's failure must not free what the others still use
         _returned.extend((*place, owners) for place, owners in by_stream.items())
+    return postponed
 
 
-def _settle(gpu: int, stream: Any, owner: object) -> None:
+def _settle(gpu: int, stream: Any, owner: object) -> bool:
     # Here that handle may mean another thread's stream. The legacy stream follows them all.
     is_per_thread = stream == cupy.cuda.Stream.ptds
     follower = cupy.cuda.Stream.null if is_per_thread else stream
     with cupy.cuda.Device(gpu):
         if is_capturing(follower):
-            _returned.append((gpu, stream, owner))
-        elif is_per_thread or not stream.done:
+            return False
+        if is_per_thread or not stream.done:
             _enqueue(gpu, follower, owner)
+    return True

@@ -83,6 +83,32 @@ def test_a_borrowed_stream_may_be_destroyed_under_queued_work(gate, operation, v
     assert (result.get() == 7).all()
 
 
+@each_operation
+def test_a_lease_that_a_call_ends_does_not_wait_on_its_borrowed_stream(operation, values):
+    arrays, owner = list(map(to_gpu, values)), cupy.empty(8)
+    operation(*arrays)
+    release_finished(wait=True)
+    held = weakref.ref(owner)
+    leased(leased(leased(owner, []), []), [])  # letting go of each ends the next
+    del owner
+    with on_borrowed_stream() as stream:
+        operation(*arrays)
+    assert all(later.ptr != stream.ptr for _, later, _ in holds._returned)
+    release_finished(wait=True)
+    assert held() is None
+
+
+@each_operation
+@pytest.mark.parametrize("earlier_calls", [1, 3])
+def test_an_operation_may_be_the_first_cuda_call_of_its_thread(operation, values, earlier_calls):
+    arrays = list(map(to_gpu, values))
+    for _ in range(earlier_calls):
+        operation(*arrays)
+    release_finished(wait=True)
+    with ThreadPoolExecutor(1) as thread:
+        assert (thread.submit(operation, *arrays).result().get() == 7).all()
+
+
 def test_bound_arrays_may_be_dropped_under_a_borrowed_stream():
     arrays = list(map(to_gpu, STATE))
     for _ in range(3):
