@@ -50,7 +50,10 @@ class Kernel:
                 self._packing = _Packing(arguments)
             (status,) = self._launch(self._config, self._handle, self._packing.pack(arguments), 0)
         if status:
-            raise PyruntimeError(f"launching {self.name} failed: {status.name}")
+            raise self.error(status)
+
+    def error(self, status: int) -> PyruntimeError:
+        return PyruntimeError(f"launching {self.name} failed: {driver.CUresult(status).name}")
 
     def _configure(self, grid: Extent, block: Extent, shared: int, stream: int) -> None:
         if shared > self._shared_limit:
@@ -75,7 +78,7 @@ class RepeatedLaunch(threading.local):
         fixed: Arguments,
     ) -> None:
         cupy.cuda.Device().use()  # a new thread has no context yet, and the driver binds none
-        self._name, self._config = kernel.name, _new_config(kernel._dependent_launch)
+        self.error, self._config = kernel.error, _new_config(kernel._dependent_launch)
         self._config.hStream = stream
         _set_geometry(self._config, blocks, threads)
         self._packing = _Packing(changing + fixed)
@@ -91,9 +94,6 @@ class RepeatedLaunch(threading.local):
         write(*values)
         if status := start():
             raise self.error(status)
-
-    def error(self, status: int) -> PyruntimeError:
-        return PyruntimeError(f"launching {self._name} failed: {driver.CUresult(status).name}")
 
 
 class _Packing:
