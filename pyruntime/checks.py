@@ -27,6 +27,7 @@ _SYNONYMS = {
     "max_new_tokens": ("max_tokens", "max_completion_tokens", "max_length"),
     "max_sequence_length": ("max_model_len", "max_seq_len"),
     "max_step_tokens": ("max_num_batched_tokens",),
+    "max_thinking_tokens": ("thinking_token_budget", "thinking_budget", "budget_tokens"),
     "min_length": ("min_tokens", "min_new_tokens"),
     "n": ("num_return_sequences", "best_of"),
     "json_schema": ("response_format", "structured_outputs", "guided_json"),

@@ -70,6 +70,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "max_new_tokens": _number(
         int, f"the longest output; -1 is the rest of the context ({DEFAULT_NEW_TOKENS}; chat: -1)"
     ),
+    "max_thinking_tokens": _number(int, "close the thinking block after N tokens"),
     "n": _number(int, "samples of each prompt (1)"),
     **{name: _number(each.allowed.kind, each.help) for name, each in SAMPLING_OPTIONS.items()},
     "stop": {"action": "append", "metavar": "TEXT", "help": "end before this text; repeatable"},

@@ -101,7 +101,7 @@ class Client:
         for prompt, settings in zip(prompts, self._settings(options, len(prompts)), strict=True):
             try:
                 job = self._first_job(encode(prompt, options), settings, options, adapter)
-                if grammar := grammar_for and grammar_for(job.prompt, is_conversation(prompt)):
+                if grammar := grammar_for and grammar_for(job, is_conversation(prompt)):
                     options.check_allows_grammar(settings.beam_width)
                     job = replace(job, grammar=grammar)
             except InvalidArgument as error:

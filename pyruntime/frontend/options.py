@@ -16,7 +16,7 @@ from pyruntime.decoding.sampling import (
     SamplingOptions,
 )
 from pyruntime.errors import InvalidArgument
-from pyruntime.frontend.tools import read_tools
+from pyruntime.frontend.tools import read_tools, strict_tools
 from pyruntime.kernels.decoder_state import MAX_DRAFT_TOKENS
 from pyruntime.requests.job import LogitsPostProcessor
 from pyruntime.text.stops import StopFilter
@@ -50,6 +50,7 @@ class Options(SamplingOptions, total=False):
     grammar: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
+    max_thinking_tokens: int | None
     logits_post_processor: LogitsPostProcessor | None
 
 
@@ -75,6 +76,7 @@ class CheckedOptions:
     grammar: Any = None
     tools: Any = None
     tool_choice: Any = None
+    max_thinking_tokens: int | None = None
     logits_post_processor: LogitsPostProcessor | None = None
 
     @classmethod
@@ -94,18 +96,30 @@ class CheckedOptions:
             own["template_args"] = _with_tools(own.get("template_args", {}), own["tools"])
         options = cls(SamplingConfig(**sampling), **own)
         options._check_beams()
+        if options.max_thinking_tokens and options.prompt_lookup:
+            # llguidance cannot take back a draft while it counts tokens.
+            raise InvalidArgument("prompt_lookup: cannot be combined with max_thinking_tokens")
         return options
 
     @property
     def shapes_answer(self) -> bool:
         """Whether there may be a grammar."""
-        names = (*CONSTRAINTS, "tools", "tool_choice")
+        names = (*CONSTRAINTS, "tools", "tool_choice", "max_thinking_tokens")
         return any(getattr(self, name) is not None for name in names)
 
+    @property
+    def grammar_option(self) -> str:
+        """The option to name in an error about the grammar."""
+        for name in CONSTRAINTS:
+            if getattr(self, name) is not None:
+                return name
+        if self.tool_choice not in (None, "auto", "none"):
+            return "tool_choice"
+        has_strict_tools = self.tool_choice != "none" and strict_tools(self.tools or ())
+        return "tools" if has_strict_tools else "max_thinking_tokens"
+
     def check_allows_grammar(self, beam_width: int) -> None:
-        name = next(
-            (each for each in CONSTRAINTS if getattr(self, each) is not None), "tool_choice"
-        )
+        name = self.grammar_option
         if beam_width > 1:
             raise InvalidArgument(f"{name}: expected beam_width 1, got {beam_width}")
         if self.ignore_eos:
@@ -168,6 +182,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "max_new_tokens": _new_tokens,
     "n": lambda value, name: whole_number(value, name, 1, MAX_SAMPLES),
     "top_log_probs": lambda value, name: whole_number(value, name, 0, MAX_TOP_LOG_PROBS),
+    "max_thinking_tokens": lambda value, name: whole_number(value, name, 0),
     "prompt_log_probs": flag,
     "skip_special_tokens": flag,
     "logits_post_processor": _callable,

@@ -10,10 +10,11 @@ from typing import Any
 from pyruntime.decoding.grammar import GrammarCompiler
 from pyruntime.errors import InvalidArgument
 from pyruntime.executor.masks import MaskMaker
-from pyruntime.frontend.grammars import build_grammar
+from pyruntime.frontend.grammars import binding_budget, build_grammar
 from pyruntime.frontend.options import CONSTRAINTS, CheckedOptions
 from pyruntime.frontend.parsing import FORMATS, MessageFormat, MessageParser, choose_format
 from pyruntime.frontend.tools import read_tools
+from pyruntime.requests.job import Job
 from pyruntime.text.stream import TextStream
 from pyruntime.text.tokenizer import Tokenizer
 
@@ -29,20 +30,22 @@ class AnswerStructure:
         self._tokenizer, self._format_name = tokenizer, format_name
         self._vocab_size, self._masks = vocab_size, masks
 
-    def grammar_maker(self, options: CheckedOptions) -> Callable[[Sequence[int], bool], str | None]:
-        """Maps a prompt, and whether it is a conversation, to its checked grammar."""
+    def grammar_maker(self, options: CheckedOptions) -> Callable[[Job, bool], str | None]:
+        """Maps a job, and whether its prompt is a conversation, to its checked grammar."""
         given = {name: getattr(options, name) for name in (*CONSTRAINTS, "tools", "tool_choice")}
-        name = next((name for name in CONSTRAINTS if given[name] is not None), "tools")
         made: dict[object, str | None] = {}
 
-        def grammar_for(prompt: Sequence[int], is_conversation: bool) -> str | None:
-            known, end = self._format if is_conversation else None, self._end_of(prompt)
+        def grammar_for(job: Job, is_conversation: bool) -> str | None:
+            known, end = self._format if is_conversation else None, self._end_of(job.prompt)
             row = known or FORMATS["plain"]
-            key = (is_conversation, row.open_thinking(end), row.starts_answer(end))
+            budget = binding_budget(options.max_thinking_tokens, job.settings.max_new_tokens)
+            key = (is_conversation, row.open_thinking(end), row.starts_answer(end), budget)
             if key not in made:
-                grammar = made[key] = build_grammar(known, end, self._added_tokens, **given)
+                grammar = made[key] = build_grammar(
+                    known, end, self._added_tokens, **given, max_thinking_tokens=budget
+                )
                 if grammar:
-                    self._compiler.check(grammar, name)
+                    self._compiler.check(grammar, options.grammar_option)
             return made[key]
 
         return grammar_for

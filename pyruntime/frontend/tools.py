@@ -50,6 +50,8 @@ def read_tools(tools: object) -> dict[str, dict[str, Any]]:
         misnamed = [key for key in ("input_schema", "inputSchema") if key in _function(tool)]
         if misnamed and not _function(tool).get("parameters"):
             raise InvalidArgument(f"tools[{index}]: pass the {misnamed[0]} of {name} as parameters")
+        if not isinstance(strict := _function(tool).get("strict"), bool | None):
+            raise InvalidArgument(f"tools[{index}]: expected a bool as strict, got {strict!r:.40}")
         schema = _function(tool).get("parameters") or _NO_PARAMETERS
         if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
             raise InvalidArgument(
@@ -58,6 +60,15 @@ def read_tools(tools: object) -> dict[str, dict[str, Any]]:
             )
         schemas[name] = {**schema, "type": "object"}
     return schemas
+
+
+def strict_tools(tools: Any) -> list[str]:
+    """Of tools that `read_tools` has accepted, those whose arguments must always fit."""
+    return [
+        _function(tool)["name"]
+        for tool in tools
+        if _function(tool).get("strict") or tool.get("strict") is True  # some put it on the wrapper
+    ]
 
 
 def check_parameters(tools: Any, enforced: Collection[str]) -> None:

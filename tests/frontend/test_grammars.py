@@ -10,64 +10,10 @@ from pyruntime.frontend.parsing import FORMATS
 from tests.frontend.parsing.feeding import run, summary, tool
 from tests.frontend.parsing.test_parser import SAVE
 from tests.frontend.schemas import DIGIT, FLAG, SCHEMAS, WORD, array, pydantic_models, record
-from tests.masks import Vocabulary, tiny_tokenizer
 
-MARKS = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<|python_tag|>",
-    "<|python_start|>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "[THINK]",
-    "[/THINK]",
-    "<｜tool▁calls▁begin｜>",
-    "<｜tool▁calls▁end｜>",
-    "<｜tool▁call▁begin｜>",
-    "<｜tool▁sep｜>",
-    "<｜tool▁call▁end｜>",
-    "<|channel|>",
-    "<|message|>",
-    "<|start|>",
-    "<|constrain|>",
-    "<|tool_call>",
-    "<tool_call|>",
-    '<|"|>',
-    "<|channel>",
-    "<channel|>",
-]
 WITH_CALLS = sorted(SAVE)
 REFERENCE = {"$ref": "#/properties/a"}
 YES_OR_NO = {"enum": ["yes", "no"]}
-
-
-@pytest.fixture(scope="module")
-def vocabularies():
-    """With a token for each mark, or with none. The end token is not gpt-oss's <|end|>."""
-
-    @functools.cache
-    def make(marks=True):
-        # The last is plain text, and lets a random walk find the end of an XML value.
-        tokenizer = tiny_tokenizer([*MARKS * marks, "\n</parameter>\n"])
-        return Vocabulary(tokenizer, end_ids=[tokenizer.token_to_id("<|pad|>")])
-
-    return make
-
-
-@pytest.fixture
-def vocabulary(vocabularies):
-    return vocabularies()
-
-
-@pytest.fixture(scope="module")
-def validate():
-    jsonschema = pytest.importorskip("jsonschema")
-    checker = jsonschema.FormatChecker(["uuid"])
-    return lambda value, schema: jsonschema.Draft202012Validator(
-        schema, format_checker=checker
-    ).validate(value)
 
 
 def build(vocabulary, name=None, prompt_end="", **options):

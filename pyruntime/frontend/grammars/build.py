@@ -9,9 +9,11 @@ from typing import Any
 from pyruntime.errors import InvalidArgument
 from pyruntime.frontend.grammars import limits
 from pyruntime.frontend.grammars.calls import write_calls
+from pyruntime.frontend.grammars.free import write_free_answer
 from pyruntime.frontend.grammars.lark import Lark, any_of_texts, json_value, one_of, terminal
+from pyruntime.frontend.grammars.thinking import write_thinking
 from pyruntime.frontend.parsing.formats import FORMATS, MessageFormat
-from pyruntime.frontend.tools import check_parameters, read_tool_choice, read_tools
+from pyruntime.frontend.tools import check_parameters, read_tool_choice, read_tools, strict_tools
 
 # llguidance needs these to take back tokens or to steer the sampler, and it can do neither here.
 _RULE_OPTION = re.compile(r"^\s*[?!]?[\w-]+\s*\[[^]\n]*\b(max_tokens|stop|temperature)\s*=", re.M)
@@ -28,6 +30,7 @@ def build_grammar(
     grammar: str | None = None,
     tools: Any = None,
     tool_choice: Any = None,
+    max_thinking_tokens: int | None = None,
 ) -> str | None:
     """Check the options, and return their grammar, or None if the output is free.
 
@@ -49,23 +52,27 @@ def build_grammar(
             else "tools: expected messages, got a plain prompt"
         )
     forced = mode in ("required", "named")
-    if not given and not forced:
+    enforced = names if given or forced else strict_tools(tools if names else ())
+    lark, row = Lark(added_tokens), message_format or FORMATS["plain"]
+    may_open = message_format is not None
+    thinking = write_thinking(lark, row, prompt_end, may_open, max_thinking_tokens)
+    if not (given or enforced or (thinking and max_thinking_tokens is not None)):
         return None
 
-    lark, answers, user_text = Lark(added_tokens), [], grammar or ""
-    row = message_format or FORMATS["plain"]
+    answers, user_text = [], grammar or ""
     for name, value in given.items():
         answer = _answer(name, value)
         user_text += answer
         if not forced:
             start = "" if row.starts_answer(prompt_end) else row.answer_start
             answers.append(f"{lark.literal(start)} {lark.rule(answer)}")
-    if names and row.calls:
-        check_parameters(tools, names)
-        offered = {name: schemas[name] for name in names}
+    check_parameters(tools or (), enforced)
+    offered = dict.fromkeys(names) | {name: schemas[name] for name in enforced}
+    user_text += json.dumps(offered, ensure_ascii=False)
+    if not (given or forced):
+        answers.append(write_free_answer(lark, row, prompt_end, offered))
+    elif names and row.calls:
         answers.append(write_calls(lark, row.calls, offered, several=mode != "named"))
-        user_text += json.dumps(offered, ensure_ascii=False)
-    thinking = _thinking(lark, row, prompt_end, may_open=message_format is not None)
     source = lark.source(f"{thinking} {one_of(answers)}")
 
     # llguidance tokenises text that the grammar forces. If an added token comes out of that, it
@@ -107,26 +114,3 @@ def _choices(choices: Any) -> str:
     limits.check_limit(len(texts), limits.MAX_VALUES, "choices", "choices")
     limits.check_size("".join(texts), "choices")
     return any_of_texts(texts)
-
-
-def _thinking(lark: Lark, row: MessageFormat, prompt_end: str, may_open: bool) -> str:
-    """Free text up to the closing mark, if the prompt has opened a block or the model may."""
-
-    def rest(closing: str) -> str:
-        # The parser sees text, so the reasoning may not spell out what would end it there.
-        ends = [row.channel_ends[0] if row.channel_ends else closing]
-        if row.calls and row.calls.ends_thinking:
-            ends.append(row.calls.start_marks[0])
-        return rf"{lark.free_text(closing, ends)} /\n{{1,2}}/?"
-
-    if marks := row.open_thinking(prompt_end):
-        return rest(marks[1])
-    if not may_open or row.starts_answer(prompt_end):
-        return ""
-    # A model that thinks has a token for it. Any other must not find a way around the grammar.
-    blocks = [
-        f"{lark.literal(opening)} {rest(closing)}"
-        for opening, closing in row.thinking
-        if lark.starts_with_token(opening)
-    ]
-    return f"{one_of(blocks)}?" if blocks else ""

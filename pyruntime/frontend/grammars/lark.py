@@ -3,10 +3,11 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _ANY = "/(?s:.*)/"
+_SPACE = r"/[\s\x1c-\x1f]*/"  # as the parser sees it
 # One line break and its indent. Given more, a model may fill its whole answer with them.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t][ \t]{0,40}"}
 _REGEX_SYNTAX = re.compile(r"[][\\.+*?(){}|^$]")
@@ -36,6 +37,15 @@ def json_value(schema: Mapping[str, Any]) -> str:
 
 def one_of(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
+
+
+def _text(avoiding: Sequence[str], not_starting: Sequence[str]) -> str:
+    bans = [
+        f"~({before} {one_of(map(quoted, marks))} {_ANY})"
+        for before, marks in ((_ANY, avoiding), (_SPACE, not_starting))
+        if marks
+    ]
+    return " & ".join([_ANY, *bans])
 
 
 class Lark:
@@ -79,9 +89,30 @@ class Lark:
                 plain += piece
         return " ".join(parts + [quoted(plain)] * bool(plain))
 
-    def free_text(self, end: str, avoiding: Iterable[str]) -> str:
-        """Any text that holds none of `avoiding`, and then `end`."""
-        return self._through(f"{_ANY} & ~({_ANY} {one_of(map(quoted, avoiding))} {_ANY})", end)
+    def other_tokens(self, marks: Sequence[str]) -> str:
+        """Any added token that looks like a mark, and has no part in `marks`. Empty if none has."""
+        ids = sorted(
+            token
+            for text, token in self._added_tokens.items()
+            if _MARK.fullmatch(text) and not any(text in mark or mark in text for mark in marks)
+        )
+        groups = itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])
+        runs = [[token for _, token in group] for _, group in groups]
+        return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if ids else ""
+
+    def text(
+        self, avoiding: Sequence[str], not_starting: Sequence[str] = (), max_tokens: int = 0
+    ) -> str:
+        """Any text that holds none of `avoiding`, and starts with none of `not_starting`."""
+        name = self._terminal(_text(avoiding, not_starting))
+        if max_tokens:
+            body, name = name, self.new_name()
+            self.rule(body, f"{name}[max_tokens={max_tokens}]")
+        return name
+
+    def free_text(self, end: str, avoiding: Sequence[str], not_starting: Sequence[str] = ()) -> str:
+        """Such a text, and then `end`."""
+        return self._through(_text(avoiding, not_starting), end)
 
     def matching_text(self, end: str, patterns: Iterable[str]) -> str:
         """Text that matches all of `patterns`, up to the first `end`.
@@ -90,9 +121,14 @@ class Lark:
         """
         return self._through(" & ".join(map(terminal, patterns)), end)
 
+    def _terminal(self, text: str) -> str:
+        if (text, "") not in self._texts:
+            self._texts[text, ""] = self.rule(text, self.new_name().upper())
+        return self._texts[text, ""]
+
     def _through(self, text: str, end: str) -> str:
         if (text, end) not in self._texts:
-            name = self.rule(text, self.new_name().upper())
+            name = self._terminal(text)
             if self.starts_with_token(end):
                 name = self.rule(f"{name} {self.literal(end)}")
             else:  # one terminal, or the text would swallow the start of the end

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime.errors import InvalidArgument
-from pyruntime.frontend.grammars.lark import Lark, json_value, one_of, quoted
+from pyruntime.frontend.grammars.lark import Lark, json_value, one_of, quoted, terminal
 from pyruntime.frontend.grammars.limits import MAX_GRAMMAR_SIZE, check_limit
 from pyruntime.frontend.parsing.arguments import (
     XML_END,
@@ -53,6 +53,9 @@ _STRING_FORMATS = {
 _ANCHOR = re.compile(r"\\.|\[(?:\\.|[^]])*\]|([$^])")  # escapes and classes hide theirs
 _BARE_KEY = re.compile(r"[\w$@.-]+( [\w$@.-]+)*")
 
+_JSON_STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_JSON_NUMBER = r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?"
+
 
 class _Unspelled(Exception):
     """Names a keyword that the notation has no spelling for."""
@@ -94,6 +97,29 @@ class ArgumentsWriter:
             raise InvalidArgument(
                 f"{name}: {error} cannot be enforced in this model's {self._notation} tool calls"
             ) from None
+
+    def any_arguments(self) -> str:
+        """Any keys in any order, with any values."""
+        lark, comma = self._lark, quoted(self._comma)
+        if self._notation == "xml":
+            key = terminal(f"{XML_PARAMETER}{XML_KEY.pattern}>")
+            return f"({key} {self._string({})})* {quoted(XML_END)}"
+
+        def listed(opening: str, item: str, closing: str) -> str:
+            return f"{quoted(opening)} ({item} ({comma} {item})*)? {quoted(closing)}"
+
+        # Terminals of our own: one of %json's would hide the others from the lexer.
+        value, bare = lark.new_name(), terminal(_BARE_KEY.pattern)
+        if self._notation == "gemma":
+            string, member = self._string({}), f'{bare} ":" {value}'
+        else:
+            string = terminal(_JSON_STRING)
+            member = f'{string} ": " {value}'
+        scalars = [string, terminal(_JSON_NUMBER), *map(self._constant, (True, False, None))]
+        lark.rule(one_of([*scalars, listed("[", value, "]"), listed("{", member, "}")]), value)
+        if self._notation == "gemma":
+            return listed("{", member, "}")
+        return listed("(", f'{bare} "=" {value}', ")")
 
     def _value(self, schema: Any) -> str:
         schema = {True: {}, False: {"enum": []}}[schema] if isinstance(schema, bool) else schema
