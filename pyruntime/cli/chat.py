@@ -19,7 +19,8 @@ from pyruntime.frontend.options import TO_THE_END, CheckedOptions
 _HELP = "Ctrl-C ends an answer, /clear starts anew, and /exit or Ctrl-D leaves."
 _COMMAND = re.compile(r"/[a-z?]+")  # so that a message may begin with a path
 # A turn is one streamed text, and nothing here would run a tool.
-_OPTIONS_LEFT_OUT = (
+_FLAGS_LEFT_OUT = (
+    *("max_beam_width", "max_queue_size", "max_adapters"),
     *("n", "beam_width", "length_penalty", "early_stopping", "tools", "tool_choice"),
     *llm_flags.LOG_PROB_OPTIONS,
 )
@@ -27,9 +28,9 @@ _OPTIONS_LEFT_OUT = (
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("chat", help="talk with a model", epilog=_HELP)
-    llm_flags.add_flags(parser, without=_OPTIONS_LEFT_OUT)
+    llm_flags.add_flags(parser, without=_FLAGS_LEFT_OUT)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, max_beam_width=1)
 
 
 def run(flags: argparse.Namespace) -> int:

@@ -101,6 +101,8 @@ def _check_combination(flags: argparse.Namespace) -> None:
         raise InvalidArgument("expected either prompts (or --prompt-file) or --input")
     if flags.system is not None and not flags.chat:
         raise InvalidArgument("--system needs --chat")
+    if flags.message_format is not None and not (flags.chat or flags.input):
+        raise InvalidArgument("--message-format needs --chat or --input")
     if flags.output is not None and flags.input is None:
         raise InvalidArgument("--output needs --input")
     if flags.resume and flags.output is None:

@@ -24,7 +24,7 @@ _NUMBERS = {
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("serve", help="serve the OpenAI and Anthropic protocols")
     left_out = set(llm_flags.DECODING_OPTIONS).difference(_DEFAULTS_FOR_REQUESTS)
-    llm_flags.add_flags(parser, without=left_out)
+    llm_flags.add_flags(parser, without={*left_out, "max_beam_width"})
     group = parser.add_argument_group("server")
     group.add_argument("--host", default=ServerConfig.host, help="(%(default)s)")
     group.add_argument(
@@ -52,7 +52,8 @@ def add_parser(commands: Any) -> None:
             metavar="N",
             help=f"{text} (%(default)s)",
         )
-    parser.set_defaults(run=run, max_queue_size=DEFAULT_QUEUE_SIZE)
+    # No route searches with beams, and room for them would let a batch exceed --max-batch-size.
+    parser.set_defaults(run=run, max_queue_size=DEFAULT_QUEUE_SIZE, max_beam_width=1)
 
 
 def run(flags: argparse.Namespace) -> int:

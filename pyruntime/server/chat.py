@@ -1,28 +1,31 @@
 """OpenAI's /v1/chat/completions."""
 
 import itertools
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta
 
 from pyruntime.frontend.parsing import Delta
 from pyruntime.server.choice import Choice, Update
 from pyruntime.server.errors import refusal
-from pyruntime.server.openai import ChoicesReply, SharedBody, TopCount, finite
+from pyruntime.server.openai import UNSUPPORTED, ChoicesReply, SharedBody, TopCount, finite
 from pyruntime.server.request import (
     Effort,
     Json,
     Positive,
     Request,
-    refuse_unsupported,
-    thinking_args,
+    Unsupported,
+    read_body,
+    thinking_options,
     tool_call,
-    typed,
 )
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: Unsupported = {
+    **UNSUPPORTED,
     "modalities": (["text"], []),
-    "functions": ([],),
+    "verbosity": ("medium",),
+    "prediction": (),
+    **dict.fromkeys(("functions", "documents"), ([],)),
     **dict.fromkeys(("store", "echo", "continue_final_message", "add_special_tokens"), (False,)),
     **dict.fromkeys(("audio", "function_call", "web_search_options", "chat_template"), ()),
 }
@@ -38,6 +41,7 @@ class _Body(SharedBody, kw_only=True):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = None
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
 
@@ -46,19 +50,18 @@ class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, fields: Json) -> None:
-        refuse_unsupported(fields, _UNSUPPORTED)
-        body = typed(fields, _Body)
-        super().__init__(fields, body)
+        super().__init__(body := read_body(fields, _Body, _UNSUPPORTED))
         if body.top_logprobs and not body.logprobs:
             raise refusal("top_logprobs", "needs logprobs to be true")
-        template_args = thinking_args(body.reasoning_effort) | body.chat_template_kwargs
+        budget = body.thinking_token_budget
+        thinking = thinking_options(body.reasoning_effort, body.chat_template_kwargs, budget)
         if not body.add_generation_prompt:
-            template_args["add_generation_prompt"] = False
+            thinking["template_args"]["add_generation_prompt"] = False
         tools = {"tools": body.tools or None, "tool_choice": body.tool_choice}
         self.request = Request(
             model=body.model,
             prompts=[list(map(_with_reasoning, body.messages))],
-            options=body.options() | tools | {"template_args": template_args},
+            options=body.options() | tools | thinking,
             names=body.names(),
             stream=body.stream,
             max_tokens=body.max_completion_tokens or body.max_tokens,

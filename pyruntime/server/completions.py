@@ -9,12 +9,14 @@ from msgspec import Meta
 
 from pyruntime.server.choice import Choice, Update
 from pyruntime.server.errors import refusal
-from pyruntime.server.openai import ChoicesReply, SharedBody, TopCount, finite
-from pyruntime.server.request import Json, Request, refuse_unsupported, typed
+from pyruntime.server.openai import UNSUPPORTED, ChoicesReply, SharedBody, TopCount, finite
+from pyruntime.server.request import Json, Request, Unsupported, read_body
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: Unsupported = {
+    **UNSUPPORTED,
     "suffix": ("",),
     "prompt_embeds": (),
+    "thinking_token_budget": (),
     "add_special_tokens": (True,),
 }
 # A token, its log prob and the likeliest at its place. A prompt's first token has neither.
@@ -32,9 +34,7 @@ class CompletionsReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, fields: Json) -> None:
-        refuse_unsupported(fields, _UNSUPPORTED)
-        body = typed(fields, _Body)
-        super().__init__(fields, body)
+        super().__init__(body := read_body(fields, _Body, _UNSUPPORTED))
         if not (body.max_tokens or body.echo):
             raise refusal("max_tokens", "expected at least 1, or echo")
         top_log_probs = None if body.logprobs is False else int(body.logprobs)

@@ -5,12 +5,15 @@ from msgspec import Struct
 from pyruntime.errors import InvalidArgument
 from pyruntime.server.chat import ChatReply
 from pyruntime.server.errors import refusal, translated
-from pyruntime.server.request import Json, typed
+from pyruntime.server.request import Json, Unsupported, read_body, typed
 from pyruntime.server.service import Service
+
+_UNSUPPORTED: Unsupported = {"return_token_strs": (False,)}
 
 
 class _Text(Struct):
-    prompt: str
+    prompt: str | None = None
+    messages: list[Json] | None = None
     model: str | None = None
     add_special_tokens: bool = True
 
@@ -37,10 +40,12 @@ def list_models(service: Service) -> Json:
 
 
 def tokenize(service: Service, fields: Json) -> Json:
-    if "messages" in fields:
+    body = read_body(fields, _Text, _UNSUPPORTED)
+    if (body.prompt is None) == (body.messages is None):
+        raise refusal("prompt", "expected either it or messages")
+    if body.prompt is None:
         tokens = service.encode(ChatReply(fields).request)
     else:
-        body = typed(fields, _Text)
         service.model_name(body.model)
         try:
             service.client.check_text_size(body.prompt)

@@ -1,5 +1,7 @@
 """Anthropic's /v1/messages, and its count_tokens."""
 
+import itertools
+import json
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -12,23 +14,28 @@ from pyruntime.server.request import (
     Json,
     Positive,
     Request,
+    Unsupported,
     assistant_turn,
     function_tool,
     joined_text,
-    refuse_unsupported,
+    read_body,
     schema_of,
-    thinking_args,
+    thinking_options,
     tool_call,
     typed,
 )
 from pyruntime.server.service import Service
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": ()}
+_UNSUPPORTED: Unsupported = {
+    "mcp_servers": ([],),
+    **dict.fromkeys(("container", "compaction", "thread", "output_config.task_budget"), ()),
+}
 _NAMES = {
     "prompt": "messages",
     "stop": "stop_sequences",
     "max_new_tokens": "max_tokens",
     "json_schema": "output_config.format",
+    "max_thinking_tokens": "thinking.budget_tokens",
     "template_args": "chat_template_kwargs",
 }
 # Claude Code's first system block changes with each request, which would defeat the prefix cache.
@@ -51,6 +58,14 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] | None = None
+    strict: bool | None = None
+
+    def function(self) -> Json:
+        about = self.description or ""
+        if self.input_examples:  # no template has a field for them
+            about += f"\n\nExamples of input: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        return function_tool(self.name, about, self.input_schema, self.strict)
 
 
 class _ToolChoice(Struct):
@@ -61,11 +76,29 @@ class _ToolChoice(Struct):
     def option(self) -> str | Json:
         if self.type == "tool":
             return {"type": "function", "function": {"name": self.name}}
+        if self.name is not None:
+            raise refusal("tool_choice.name", "needs the type tool")
         return "required" if self.type == "any" else self.type
 
 
 class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = None
+    display: str | None = None
+
+
+class _Turns(Struct):
+    type: Literal["all", "thinking_turns"] = "thinking_turns"
+    value: Positive = 1
+
+
+class _Edit(Struct):
     type: str
+    keep: Any = {}
+
+
+class _ContextManagement(Struct):
+    edits: list[_Edit] = []
 
 
 class _OutputConfig(Struct):
@@ -86,6 +119,7 @@ class _Body(Struct):
     tools: list[_Tool] = []
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
+    context_management: _ContextManagement | None = None
     output_config: _OutputConfig | None = None
     output_format: Json | None = None  # the older place of output_config.format
     chat_template_kwargs: Json = {}
@@ -100,13 +134,14 @@ class _ToolUse(Struct):
 class _ToolResult(Struct):
     tool_use_id: str
     content: Any = ""
+    is_error: bool = False
 
 
 class MessagesReply(BlocksReply):
     def __init__(self, fields: Json) -> None:
         super().__init__()
-        refuse_unsupported(fields, _UNSUPPORTED)
-        body, self._id = typed(fields, _Body), new_id("msg_")
+        body, self._id = read_body(fields, _Body, _UNSUPPORTED), new_id("msg_")
+        self._omits_thinking = bool(body.thinking and body.thinking.display == "omitted")
         if body.messages[-1].role == "assistant":
             raise refusal(
                 "messages", "a prefill, or last message by the assistant, is not supported"
@@ -114,16 +149,19 @@ class MessagesReply(BlocksReply):
         self.request = _request(body)
 
     def whole(self) -> Json:
-        content = list(map(_content, self.whole_blocks()))
+        content = list(map(self._content, self.whole_blocks()))
         return self._message() | self._stop() | {"content": content}
 
     def opening(self) -> bytes:
         return named_event("message_start", message=self._message())
 
     def block_opening(self, block: Block) -> bytes:
-        return named_event("content_block_start", index=block.index, content_block=_content(block))
+        content = self._content(block)
+        return named_event("content_block_start", index=block.index, content_block=content)
 
     def block_delta(self, block: Block, text: str) -> bytes:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return b""
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: text}
         return named_event("content_block_delta", index=block.index, delta=delta)
@@ -137,6 +175,15 @@ class MessagesReply(BlocksReply):
 
     def failure(self, error: ApiError) -> bytes:
         return named_event("error", error=anthropic_error(error)["error"])
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            text = "" if self._omits_thinking else block.text
+            return {"type": "thinking", "thinking": text, "signature": ""}
+        if block.kind == "content":
+            return {"type": "text", "text": block.text}
+        arguments = block.arguments() or {}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
     def _message(self) -> Json:
         return {
@@ -168,19 +215,17 @@ class MessagesReply(BlocksReply):
 
 
 def count_tokens(service: Service, fields: Json) -> Json:
-    return {"input_tokens": len(service.encode(_request(typed(fields, _Body))))}
+    request = _request(read_body(fields, _Body, _UNSUPPORTED))
+    return {"input_tokens": len(service.encode(request))}
 
 
 def _request(body: _Body) -> Request:
     choice, output = body.tool_choice or _ToolChoice(), body.output_config or _OutputConfig()
-    form, template_args = output.format or body.output_format, thinking_args(output.effort)
-    if body.thinking:
-        template_args["enable_thinking"] = body.thinking.type != "disabled"
-    tools = [
-        function_tool(tool.name, tool.description, tool.input_schema)
-        for tool in body.tools
-        if tool.type in (None, "custom")  # only Anthropic knows the schemas of the others
-    ]
+    if output.format and body.output_format:
+        raise refusal("output_format", "cannot be combined with output_config.format")
+    form = output.format or body.output_format
+    # Only Anthropic knows the schemas of the other types.
+    tools = [tool.function() for tool in body.tools if tool.type in (None, "custom")]
     return Request(
         model=body.model,
         prompts=[_conversation(body)],
@@ -192,7 +237,7 @@ def _request(body: _Body) -> Request:
             "tools": tools or None,
             "tool_choice": choice.option(),
             "json_schema": schema_of(form, "output_config.format") if form else None,
-            "template_args": template_args | body.chat_template_kwargs,
+            **_thinking_options(body.thinking, output.effort, body.chat_template_kwargs),
         },
         names=_NAMES,
         stream=body.stream,
@@ -200,6 +245,17 @@ def _request(body: _Body) -> Request:
         clamps_max_tokens=True,
         single_call=bool(choice.disable_parallel_tool_use),
     )
+
+
+def _thinking_options(thinking: _Thinking | None, effort: str | None, template_args: Json) -> Json:
+    if thinking is None:
+        return thinking_options(effort, template_args)
+    if thinking.type in ("enabled", "adaptive"):
+        variables = {"enable_thinking": True} | template_args
+        return thinking_options(effort, variables, thinking.budget_tokens)
+    if thinking.budget_tokens:
+        raise refusal("thinking.budget_tokens", f"cannot be combined with the type {thinking.type}")
+    return thinking_options("none", template_args)
 
 
 def _conversation(body: _Body) -> list[Json]:
@@ -213,7 +269,23 @@ def _conversation(body: _Body) -> list[Json]:
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         for number, block in enumerate(blocks):
             _add_block(messages, message.role, block, f"messages[{index}].content[{number}]")
+    for index, edit in enumerate(body.context_management.edits if body.context_management else ()):
+        _apply_edit(messages, edit, f"context_management.edits[{index}]")
     return messages
+
+
+def _apply_edit(messages: list[Json], edit: _Edit, place: str) -> None:
+    if not edit.type.startswith("clear_thinking"):
+        # At this wording, Claude Code stops sending the edit.
+        problem = f"pyruntime does not support the {edit.type!r:.40} context management strategy"
+        raise ApiError(400, problem, place)
+    if edit.keep == "all" or (kept := typed(edit.keep, _Turns, f"{place}.keep")).type == "all":
+        return
+    runs = itertools.groupby(messages, lambda message: message["role"] == "user")
+    thoughts = ([each for each in run if "reasoning_content" in each] for _, run in runs)
+    for turn in list(filter(None, thoughts))[: -kept.value]:
+        for message in turn:
+            del message["reasoning_content"]
 
 
 def _add_block(messages: list[Json], role: str, block: Json, place: str) -> None:
@@ -235,15 +307,8 @@ def _add_block(messages: list[Json], role: str, block: Json, place: str) -> None
         case "tool_result", "user":
             result = typed(block, _ToolResult, place)
             text = joined_text(result.content, f"{place}.content")
+            if result.is_error and not text.startswith("Error"):  # no template has a field for it
+                text = f"Error: {text}"
             messages.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": text})
         case kind, _:
             raise refusal(place, f"blocks of type {kind!r:.40} are not supported from the {role}")
-
-
-def _content(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    if block.kind == "content":
-        return {"type": "text", "text": block.text}
-    arguments = block.arguments() or {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}

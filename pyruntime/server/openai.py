@@ -1,7 +1,7 @@
 """What OpenAI's chat and text completions have in common, with vLLM's extensions."""
 
 import abc
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -13,7 +13,7 @@ from pyruntime.server.reply import Reply, data_event, new_id
 from pyruntime.server.request import (
     ANY_OBJECT,
     Json,
-    refuse_unsupported,
+    Unsupported,
     schema_of,
     typed,
     without_nulls,
@@ -26,19 +26,27 @@ NAMES = {
     "embedding_bias": "logit_bias",
     "min_length": "min_tokens",
     "max_new_tokens": "max_tokens",
+    "max_thinking_tokens": "thinking_token_budget",
     "template_args": "chat_template_kwargs",
     "json_schema": "response_format",
     "regex": "structured_outputs.regex",
     "choices": "structured_outputs.choice",
     "grammar": "structured_outputs.grammar",
 }
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "stop_token_ids": ([],),
-    "include_stop_str_in_output": (False,),
+UNSUPPORTED: Unsupported = {
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("stop_token_ids", "logits_processors"), ([],)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("cache_salt", "moderation"), ()),
+    "return_tokens_as_token_ids": (False,),
+    "include_reasoning": (True,),
+    "priority": (0,),
+    "structured_outputs.structural_tag": (),
+    "structured_outputs.whitespace_pattern": (),
+    "structured_outputs.disable_any_whitespace": (False,),
+    "structured_outputs.disable_additional_properties": (False,),
 }
 _CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 _LOWEST_LOG_PROB = -9999.0  # JSON has no infinity
@@ -50,11 +58,11 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class SharedBody(Struct, kw_only=True):
+class SamplingBody(Struct, kw_only=True):
+    """The fields that Responses takes too."""
+
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -69,23 +77,30 @@ class SharedBody(Struct, kw_only=True):
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
-    response_format: Json | None = None
-    structured_outputs: Json | None = None
-    return_token_ids: bool = False
 
     def options(self) -> Json:
-        same = ("n", "temperature", "top_p", "min_p", "bad_words", "ignore_eos")
+        same = ("temperature", "top_p", "min_p", "bad_words", "ignore_eos", "skip_special_tokens")
         penalties = ("presence_penalty", "frequency_penalty", "repetition_penalty")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
-            **{name: getattr(self, name) for name in (*same, *penalties, "skip_special_tokens")},
+            **{name: getattr(self, name) for name in (*same, *penalties)},
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "random_seed": None if self.seed is None else self.seed % 2**64,
             "embedding_bias": self.logit_bias or None,
             "stop": [stop for stop in stops if stop] or None,
             "min_length": self.min_tokens,
-            **self._constraints(),
         }
+
+
+class SharedBody(SamplingBody, kw_only=True):
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
+    return_token_ids: bool = False
+
+    def options(self) -> Json:
+        return super().options() | {"n": self.n} | self._constraints()
 
     def names(self) -> dict[str, str]:
         is_extension = (self.structured_outputs or {}).get("json") is not None
@@ -93,7 +108,6 @@ class SharedBody(Struct, kw_only=True):
 
     def _constraints(self) -> Json:
         given = without_nulls(self.structured_outputs or {})
-        refuse_unsupported(given, {"structural_tag": ()})
         if given.get("json_object"):
             given.setdefault("json", ANY_OBJECT)
         constraints = {ours: given[name] for name, ours in _CONSTRAINTS.items() if name in given}
@@ -118,8 +132,7 @@ class ChoicesReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, fields: Json, body: SharedBody) -> None:
-        refuse_unsupported(fields, _UNSUPPORTED)
+    def __init__(self, body: SharedBody) -> None:
         self._id, self._with_token_ids = new_id(self.id_prefix), body.return_token_ids
         self._stream_options = body.stream_options or StreamOptions()
 

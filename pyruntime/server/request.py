@@ -13,6 +13,8 @@ from pyruntime.server.errors import ApiError, refusal
 
 T = TypeVar("T")
 Json = dict[str, Any]
+# For each field that we cannot honour, the values that ask for nothing. A dot leads into an object.
+Unsupported = dict[str, tuple[Any, ...]]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -70,17 +72,20 @@ def typed(value: Any, kind: type[T], name: str = "") -> T:
         raise refusal(place, problem) if place else ApiError(400, problem) from None
 
 
-def refuse_unsupported(fields: Json, harmless: Mapping[str, tuple[Any, ...]]) -> None:
-    """`harmless` has, for each field that we cannot honour, the values that ask for nothing."""
-    for name in harmless:
-        if name in fields and fields[name] not in harmless[name]:
+def read_body(fields: Json, kind: type[T], unsupported: Unsupported) -> T:
+    for name, harmless in unsupported.items():
+        value: Any = fields
+        for key in name.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None and value not in harmless:
             raise refusal(name, "this server does not support it")
+    return typed(fields, kind)
 
 
-def function_tool(name: Any, description: Any, parameters: Any) -> Json:
+def function_tool(name: Any, description: Any, parameters: Any, strict: bool | None) -> Json:
     """A tool in the form that chat templates expect."""
     function = {"name": name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": without_nulls(function)}
+    return {"type": "function", "function": without_nulls(function | {"strict": strict or None})}
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:
@@ -119,13 +124,15 @@ def assistant_turn(messages: list[Json]) -> Json:
     return messages[-1]
 
 
-def thinking_args(effort: str | None) -> Json:
-    """The template variables for a reasoning effort. Each template reads one of them, or none."""
-    if effort is None:
-        return {}
-    if effort == "none":
-        return {"enable_thinking": False}
-    return {"enable_thinking": True, "reasoning_effort": effort}
+def thinking_options(effort: str | None, template_args: Json, budget: int | None = None) -> Json:
+    """Each template reads one of the variables for an effort, or none. The request's own win."""
+    variables: Json = {} if effort is None else {"enable_thinking": effort != "none"}
+    if effort not in (None, "none"):
+        variables["reasoning_effort"] = effort
+    variables |= template_args
+    if effort == "none" and budget is None and not variables["enable_thinking"]:
+        budget = 0  # for the models that think whatever their template is told
+    return {"template_args": variables, "max_thinking_tokens": budget}
 
 
 def _is_too_deep(fields: Json) -> bool:

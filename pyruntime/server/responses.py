@@ -7,34 +7,43 @@ from msgspec import Struct
 
 from pyruntime.server.blocks import Block, BlocksReply
 from pyruntime.server.errors import ApiError, openai_error, refusal
+from pyruntime.server.openai import NAMES, UNSUPPORTED, SamplingBody
 from pyruntime.server.reply import named_event, new_id
 from pyruntime.server.request import (
     Effort,
     Json,
     Positive,
     Request,
+    Unsupported,
     assistant_turn,
     function_tool,
     joined_text,
-    refuse_unsupported,
+    read_body,
     schema_of,
-    thinking_args,
+    thinking_options,
     tool_call,
     typed,
 )
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
+_UNSUPPORTED: Unsupported = {
+    **UNSUPPORTED,
+    **dict.fromkeys(("previous_response_id", "conversation", "prompt", "structured_outputs"), ()),
+    **dict.fromkeys(("reasoning.summary", "reasoning.generate_summary"), ("auto",)),
+    "reasoning.context": ("auto",),
+    "reasoning.mode": ("standard",),
+    "text.verbosity": ("medium",),
+    "context_management": ([],),
+    "prompt_cache_options.prewarm": (False,),
     **dict.fromkeys(("store", "background"), (False,)),
     "truncation": ("disabled",),
     "top_logprobs": (0,),
 }
-_NAMES = {
+_NAMES = NAMES | {
     "messages": "input",
     "prompt": "input",
     "max_new_tokens": "max_output_tokens",
     "json_schema": "text.format",
-    "template_args": "chat_template_kwargs",
+    "max_thinking_tokens": "reasoning.effort",
 }
 # For each kind of block: the prefix of its item's id, and the name of its events.
 _ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "tool_call": "fc_"}
@@ -53,14 +62,10 @@ class _Text(Struct):
     format: Json | None = None
 
 
-class _Body(Struct):
+class _Body(SamplingBody, kw_only=True):
     input: str | list[Json]
-    model: str | None = None
     instructions: str | None = None
-    stream: bool = False
     max_output_tokens: Positive | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -75,6 +80,7 @@ class _Tool(Struct):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     tools: list[Json] = []  # of a namespace
 
 
@@ -93,10 +99,9 @@ class _Result(Struct):
 class ResponsesReply(BlocksReply):
     def __init__(self, fields: Json) -> None:
         super().__init__()
-        refuse_unsupported(fields, _UNSUPPORTED)
         if "output_text.logprobs" in str(fields.get("include")):
             raise refusal("include", "this route gives no log probs")
-        self._body = body = typed(fields, _Body)
+        self._body = body = read_body(fields, _Body, _UNSUPPORTED)
         self._id, self._sequence_numbers = new_id("resp_"), itertools.count()
         self._namespaced: dict[str, Json] = {}  # by the name that the model sees
         tools = self._functions(body.tools, "tools")
@@ -106,12 +111,11 @@ class ResponsesReply(BlocksReply):
             model=body.model,
             prompts=[_conversation(body)],
             options={
-                "temperature": body.temperature,
-                "top_p": body.top_p,
+                **body.options(),
+                **thinking_options(effort, body.chat_template_kwargs),
                 "tools": tools or None,
                 "tool_choice": body.tool_choice,
                 "json_schema": schema_of(form, "text.format") if form else None,
-                "template_args": thinking_args(effort) | body.chat_template_kwargs,
             },
             names=_NAMES,
             stream=body.stream,
@@ -167,12 +171,19 @@ class ResponsesReply(BlocksReply):
         for index, fields in enumerate(tools):
             tool = typed(fields, _Tool, where := f"{place}[{index}]")
             if tool.type == "namespace":
-                functions += self._functions(tool.tools, f"{where}.tools", tool.name)
+                inner = self._functions(tool.tools, f"{where}.tools", tool.name)
+                if inner and tool.description:  # said once, where the namespace begins
+                    first = inner[0]["function"]
+                    about = f"{tool.name}: {tool.description}\n\n{first['description']}"
+                    first["description"] = about.rstrip()
+                functions += inner
             elif tool.type == "function":
                 name = _flat_name(namespace, tool.name)
                 if namespace:
                     self._namespaced[name] = {"namespace": namespace, "name": tool.name}
-                functions.append(function_tool(name, tool.description, tool.parameters))
+                functions.append(
+                    function_tool(name, tool.description, tool.parameters, tool.strict)
+                )
             elif tool.type == "custom":
                 raise refusal(where, "custom tools are not supported; use a function")
         return functions

@@ -14,6 +14,7 @@ from pyruntime.executor.executor import Connection
 from pyruntime.executor.masks import MaskMaker
 from pyruntime.executor.receiver import Listener
 from pyruntime.frontend.client import Client
+from pyruntime.frontend.grammars import binding_budget
 from pyruntime.frontend.options import TO_THE_END, CheckedOptions
 from pyruntime.frontend.prompts import Prompt, TextTooLong, is_conversation
 from pyruntime.models.stored_model import StoredModel
@@ -162,6 +163,13 @@ class Service:
             raise InvalidArgument(f"stop: {count} strings are over the limit of {MAX_STOP_STRINGS}")
         if is_conversation(request.prompts[0]):
             given["template_args"] = self._template_args | given.get("template_args", {})
+        if (budget := given.get("max_thinking_tokens", 0)) > 0:
+            # The job is made to run to the end of the context, so the library cannot tell this.
+            given["max_thinking_tokens"] = binding_budget(
+                budget, request.max_tokens or self.context
+            )
+            if given["max_thinking_tokens"]:
+                given["prompt_lookup"] = 0  # the server's default, which the budget excludes
         if request.top_log_probs is not None:
             given["top_log_probs"] = max(request.top_log_probs, 1)
         return CheckedOptions.of(self._defaults | given | {"max_new_tokens": TO_THE_END})

@@ -107,6 +107,8 @@ def _chat(text: str, schema: Json) -> tuple[Json, list[Json]]:
                 "json_schema": {"name": "s", "schema": schema},
             }
         },
+        {"tools": [{"name": "f", "parameters": schema, "strict": True}, {"name": "g"}]},
+        {"thinking_token_budget": 1, "chat_template_kwargs": {"enable_thinking": True}},
         {"logprobs": True, "top_logprobs": 2, "stream_options": {"include_usage": True}},
         {"n": 2, "stop": "e", "reasoning_effort": "low", "chat_template_kwargs": {"a": 1}},
     ]
@@ -137,6 +139,7 @@ def _messages(text: str, schema: Json) -> tuple[Json, list[Json]]:
     thought = {"type": "thinking", "thinking": "hm", "signature": ""}
     call = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "c", "content": "1"}
+    kept = {"type": "thinking_turns", "value": 1}
     turns = [
         {"role": "assistant", "content": [thought, call]},
         {"role": "user", "content": [result]},
@@ -145,5 +148,11 @@ def _messages(text: str, schema: Json) -> tuple[Json, list[Json]]:
         {"system": [{"type": "text", "text": _SYSTEM}], "thinking": {"type": "adaptive"}},
         {"messages": [user, *turns]},
         {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "any"}},
+        {"tools": [{"name": "f", "input_schema": schema, "strict": True, "input_examples": [{}]}]},
+        {
+            "messages": [user, *turns],
+            "thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"},
+            "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": kept}]},
+        },
         {"stop_sequences": ["e"], "top_k": 5},
     ]

@@ -125,6 +125,13 @@ def test_a_bad_option_is_refused_before_any_input(chat, flags, cause):
     assert (status, out, err.count("\n")) == (1, "", 1) and cause in err
 
 
+@pytest.mark.parametrize("flag", ["--max-beam-width", "--max-queue-size", "--max-adapters"])
+def test_a_limit_that_one_conversation_cannot_meet_has_no_flag(chat, flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        chat(b"", flag, 2)
+    assert f"unrecognized arguments: {flag}" in capsys.readouterr().err
+
+
 def test_a_model_with_no_template_is_refused_before_any_input(chat, folder, tmp_path):
     model = changed_copy(folder, tmp_path, "tokenizer_config.json", chat_template=None)
     status, _, err = chat(b"", "--model", model)

@@ -169,6 +169,8 @@ def test_a_file_in_another_encoding_is_refused(generate, tmp_path, encoding):
         (["a", "--lora", "/no/adapter"], "lora: /no/adapter"),
         (["--prompt-file", "/no/file"], "/no/file: No such file"),
         (["a", "--system", "b"], "needs --chat"),
+        (["a", "--message-format", "hermes"], "--message-format needs --chat"),
+        (["a", "--max-thinking-tokens", 2], "max_thinking_tokens: expected messages"),
         (["a", "--return-log-probs"], "needs --json"),
         (["a", "--top-log-probs", 2], "--top-log-probs needs --json"),
         (["a", "--prompt-log-probs"], "--prompt-log-probs needs --json"),

@@ -34,6 +34,7 @@ SCRIPTS = {
         "}\n</tool_call>Bye <to",
         "ol",
     ],
+    "@wrong": ['Well.<tool_call>\n{"name": "add", "arguments": {"a":', '"one"}}\n</tool_call>'],
     "@spaced": ['<tool_call>\n{"name": "files.add", "arguments": {"a":3}}\n</tool_call>'],
     "@xml": [
         "<tool_call>\n<function=edit>\n<parameter=code>\n\tpass\n",
@@ -43,7 +44,8 @@ SCRIPTS = {
 }
 # It allows one system message, at the start. `lead` ends the prompt.
 TEMPLATE = (
-    "{% for tool in tools or [] %}<tool_call> {{ tool.function.name }}\n{% endfor %}"
+    "{% for tool in tools or [] %}<tool_call> {{ tool.function.name }}"
+    "{{ tool.function.description or '' }}\n{% endfor %}"
     "{% for message in messages %}"
     "{% if message.role not in ('user', 'assistant', 'tool')"
     " and not (loop.first and message.role == 'system') %}"

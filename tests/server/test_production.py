@@ -91,6 +91,13 @@ def test_a_bad_body_is_refused(scripted, body, status, cause):
     assert cause in scripted.refusal(COMPLETIONS, body, status)
 
 
+def test_no_more_than_the_batch_size_run_at_once(cramped):
+    with contextlib.closing(cramped.send(COMPLETIONS, {**ENDLESS, "n": 10})):
+        wait_until(lambda: cramped.metric("num_requests_running") == 8)
+        assert cramped.metric("num_requests_waiting") == 2
+    wait_until(cramped.is_idle)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("queued", [False, True])
 def test_a_disconnect_cancels(cramped, stream, queued):
@@ -275,6 +282,7 @@ def test_a_model_without_weights_or_tokenizer_serves_ids(scripted_folder, tmp_pa
     [
         (["--port", "BUSY"], "cannot listen"),
         (["--max-batch-size", 0], "max_batch_size"),
+        (["--max-beam-width", 2], "--max-beam-width"),
         (["--lora", "nameless"], "NAME=DIR"),
         (["--api-key", ""], "--api-key"),
         ([], "no config.json"),
