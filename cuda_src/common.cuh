@@ -139,10 +139,10 @@ DEVICE void start_next_kernel() {
 #endif
 }
 
-// Waits for the kernel ahead in the stream, then lets the one behind start. Every thread calls it,
-// even one with nothing to do. Until then a kernel writes nothing, and reads only what is fixed for
-// the whole step. Pointers to anything else must not be __restrict__, or the compiler may move
-// their loads above the wait.
+// Waits for the kernel ahead in the stream, then lets the one behind start. At least one block
+// calls it, even with nothing to do. Until then a thread writes nothing, and reads only what is
+// fixed for the whole step. Pointers to anything else must not be __restrict__, or the compiler may
+// move their loads above the wait.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

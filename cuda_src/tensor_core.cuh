@@ -14,6 +14,13 @@ DEVICE void copy_async(u32 target, const void* source, bool valid) {
                : "memory");
 }
 
+// A hint, which GPUs before Hopper go without. Both numbers are multiples of 16.
+DEVICE void prefetch_to_l2(const void* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+#endif
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.

@@ -1,8 +1,8 @@
 // What decode and prefill attention share: tiles of keys in shared memory, and one warp's online
 // softmax for 16 query rows.
 #pragma once
-#include "../paged_cache.cuh"
 #include "../tensor_core.cuh"
+#include "plan.cuh"
 
 // [ROWS, HEAD_SIZE] in shared memory, cut into slabs of 64 columns. A row's 16-byte chunks are
 // permuted by its number, which keeps ldmatrix free of bank conflicts and is what wgmma expects.
@@ -17,38 +17,21 @@ struct Tile {
     return start + (chunk >> 3) * SLAB_BYTES + row * 128 + ((chunk ^ row) & 7) * 16;
   }
 
-  // One warp copies 16 rows, `stride` elements apart, to `first_row` on (a multiple of 16). Rows
-  // past `valid_rows` become zeros: their memory may hold NaN, which no mask would stop.
-  template <typename T>
-  DEVICE void copy_rows(int first_row, const T* source, i64 stride, int valid_rows) const {
-    const Tile rows{start + first_row * 128};
-#pragma unroll
-    for (int i = 0; i < 16 * CHUNKS / WARP; ++i) {
-      const u32 index = i * WARP + lane_id();
-      const int row = index / CHUNKS, chunk = index % CHUNKS;
-      copy_async(rows.at(row, chunk), source + row * stride + chunk * 8, row < valid_rows);
-    }
-  }
-
+  // One warp copies a page to `first_row` on. Rows past `valid_rows` become zeros: their memory may
+  // hold NaN, which no mask would stop.
   template <typename T>
   DEVICE void copy_page(int first_row, const PagedCache<T>& cache, int page, int half, int kv_head,
                         int valid_rows) const {
     const bool exists = cache.holds(page);
-    copy_rows(first_row, cache.block(exists ? page : 0, half, kv_head, HEAD_SIZE), HEAD_SIZE,
-              exists ? valid_rows : 0);
-  }
-};
-
-// Where results go: [groups, tokens, heads_per_group, ...]. Helix sends one group to each rank.
-template <typename T>
-struct AttentionOutput {
-  T* values;
-  float2* stats;  // optional
-  i64 heads_per_group;
-
-  DEVICE i64 index(int token, int tokens, int head) const {
-    const int group_size = heads_per_group;
-    return (i64(head / group_size) * tokens + token) * group_size + head % group_size;
+    const T* source = cache.block(exists ? page : 0, half, kv_head, HEAD_SIZE);
+    const Tile rows{start + first_row * 128};
+    if (!exists) valid_rows = 0;
+#pragma unroll
+    for (int i = 0; i < PAGE_SIZE * CHUNKS / WARP; ++i) {
+      const u32 index = i * WARP + lane_id();
+      const int row = index / CHUNKS, chunk = index % CHUNKS;
+      copy_async(rows.at(row, chunk), source + index * 8, row < valid_rows);
+    }
   }
 };
 
@@ -91,8 +74,24 @@ struct OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights, and rescales what has been gathered so far to the new maximum.
-  DEVICE void weigh(Weights& weights, const Scores& scores, float scale) {
+  // Masks the pages from `first_page` on, unless every query of the task sees them whole.
+  static DEVICE void mask_pages(Scores& scores, const TokenBatch& batch, const Window& window,
+                                const Task& task, const VisiblePages& visible, int first_page,
+                                int first_query) {
+    const int oldest = visible.first_position(batch, first_page);
+    const int newest = visible.first_position(batch, first_page + KEYS / 16 - 1) + PAGE_SIZE - 1;
+    if (newest <= task.position && task.last_position() - oldest < int(window.recent)) return;
+    const int query = first_query + lane_id() / 4;
+    const int positions[2] = {task.position_of(query), task.position_of(query + 8)};
+#pragma unroll
+    for (int page = 0; page < KEYS / 16; ++page) {
+      mask_page(scores, page, visible.first_position(batch, first_page + page), window,
+                positions[0], positions[1]);
+    }
+  }
+
+  // Turns scores into weights, in place. What was gathered before must then `shrink`.
+  DEVICE void exponentiate(Scores& scores, float (&shrink)[2], float scale) {
     const float to_log2 = scale * LOG2_E;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -102,26 +101,39 @@ struct OnlineSoftmax {
         new_max = fmaxf(new_max, fmaxf(scores[i][2 * half], scores[i][2 * half + 1]));
       }
       new_max = warp_max<4>(new_max);
-      const float base = new_max == minus_infinity() ? 0.0f : new_max;
-      const float shrink = fast_exp2((max[half] - base) * to_log2), offset = -base * to_log2;
+      const float base = new_max == minus_infinity() ? 0.0f : new_max, offset = -base * to_log2;
+      shrink[half] = fast_exp2((max[half] - base) * to_log2);
       max[half] = new_max;
-      sum[half] *= shrink;
+      sum[half] *= shrink[half];
 #pragma unroll
-      for (int i = 0; i < KEYS / 8; ++i) {
-        const float first = fast_exp2(fmaf(scores[i][2 * half], to_log2, offset));
-        const float second = fast_exp2(fmaf(scores[i][2 * half + 1], to_log2, offset));
-        sum[half] += first + second;
-        weights[i / 2][i % 2 * 2 + half] = pack_pair<T>(first, second);
-      }
-#pragma unroll
-      for (int i = 0; i < HEAD_SIZE / 8; ++i) {
-        output[i][2 * half] *= shrink;
-        output[i][2 * half + 1] *= shrink;
+      for (int i = 0; i < KEYS / 4; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = fast_exp2(fmaf(score, to_log2, offset));
+        sum[half] += score;
       }
     }
   }
 
-  DEVICE void gather(const Weights& weights, Tile<KEYS, HEAD_SIZE> values) {
+  DEVICE void rescale(const float (&shrink)[2]) {
+#pragma unroll
+    for (int i = 0; i < HEAD_SIZE / 2; ++i) output[i / 4][i % 4] *= shrink[i % 4 / 2];
+  }
+
+  static DEVICE void narrow(Weights& weights, const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; ++i) {
+      const float* pair = &scores[i / 2][i % 2 * 2];
+      weights[i / 4][i % 4] = pack_pair<T>(pair[0], pair[1]);
+    }
+  }
+
+  // The three steps above, and then output += weights values.
+  DEVICE void gather(Scores& scores, Tile<KEYS, HEAD_SIZE> values, float scale) {
+    float shrink[2];
+    Weights weights;
+    exponentiate(scores, shrink, scale);
+    rescale(shrink);
+    narrow(weights, scores);
 #pragma unroll
     for (int page = 0; page < KEYS / 16; ++page) {
 #pragma unroll
@@ -152,5 +164,17 @@ struct OnlineSoftmax {
       }
     }
     if (stats && lane_id() % 4 == 0) *stats = make_float2(max[half] * scale, total);
+  }
+
+  // Writes the results of the task's 16 queries from `first_query` on.
+  DEVICE void store_task(const AttentionOutput<T>& out, const Plan& plan, const Task& task,
+                         int first_query, float scale) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_query + lane_id() / 4 + 8 * half;
+      out.place(plan, task, query, HEAD_SIZE, [&](auto* values, float2* stats) {
+        store(half, task.has(query), values, stats, scale);
+      });
+    }
   }
 };

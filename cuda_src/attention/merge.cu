@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(256)
     }
     state.add(batch, batch_stats);
   }
-  if constexpr (WAYS > 1) state.template join_lanes<WAYS>();
+  if constexpr (WAYS > 1) state.join_lanes(WAYS);
   if (head >= heads || way != 0) return;
 
   state.store(merged + u64(vector) * SIZE, scale);

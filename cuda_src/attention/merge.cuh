@@ -42,17 +42,14 @@ struct AttentionState {
     }
   }
 
-  // Joins the states of the WAYS lanes that lie WARP / WAYS apart.
-  template <int WAYS>
-  DEVICE void join_lanes() {
+  // Joins the states of the `ways` lanes that lie WARP / ways apart.
+  DEVICE void join_lanes(int ways) {
     float new_max = max;
-#pragma unroll
-    for (int step = WARP / WAYS; step < WARP; step *= 2) {
+    for (int step = WARP / ways; step < WARP; step *= 2) {
       new_max = fmaxf(new_max, __shfl_xor_sync(ALL_LANES, new_max, step));
     }
     raise_max(new_max);
-#pragma unroll
-    for (int step = WARP / WAYS; step < WARP; step *= 2) {
+    for (int step = WARP / ways; step < WARP; step *= 2) {
       sum += __shfl_xor_sync(ALL_LANES, sum, step);
 #pragma unroll
       for (int i = 0; i < SIZE; ++i) weighted[i] += __shfl_xor_sync(ALL_LANES, weighted[i], step);

@@ -14,8 +14,8 @@ from pyruntime.parallel.world import WorldConfig
 
 _MAX_ROWS = 4096
 _MAX_STEP_TOKENS = 32_768
-# A prompt up to this long runs in a decode graph, which spares the host every launch.
-SHORT_STEP_TOKENS = 64
+# However few the rows, a step of this many tokens fits a graph, which spares the host every launch.
+_LEAST_GRAPH_TOKENS = 64
 
 
 class LimitSettings(TypedDict, total=False):
@@ -88,7 +88,7 @@ class Limits:
 
     @property
     def logits_rows(self) -> int:
-        return max(self.rows, SHORT_STEP_TOKENS)
+        return max(self.rows, _LEAST_GRAPH_TOKENS)
 
     @property
     def tokens(self) -> int:

@@ -13,7 +13,7 @@ from pyruntime.checkpoints.weights import loaded_arrays, on_rank
 from pyruntime.decoding.batch import NO_MASKS, BatchDecoder, Masks, StepReport, kernel_specs
 from pyruntime.dtypes import FLOAT32, Array
 from pyruntime.executor import extras
-from pyruntime.executor.limits import SHORT_STEP_TOKENS, Limits
+from pyruntime.executor.limits import Limits
 from pyruntime.executor.messages import ModelLogProbs
 from pyruntime.executor.packing import PackedStep, Sampled
 from pyruntime.executor.scheduler import Chunk, StepPlan
@@ -76,7 +76,7 @@ class Runner:
             device, rows, job_limits.max_sequence_length, vocab_size, limits.max_beam_width
         )
         self._graph_sizes = backend.graph_sizes(limits.logits_rows)
-        self._graphs: dict[tuple[int, int], tuple[Replay, Array, Array]] = {}
+        self._graphs: dict[tuple[int, bool, int], tuple[Replay, Array, Array]] = {}
         self._logits = device.empty((self._graph_sizes[-1], vocab_size), FLOAT32)
         self._indices = device.empty(len(_Indices._fields) * backend.max_tokens, np.int32)
 
@@ -142,8 +142,9 @@ class Runner:
             ]
         )
         for size in {*self.backend.warm_up_sizes(), *self._graph_sizes}:
-            padding = PackedStep([], [], [-1] * size, [0] * size, [-1] * size, 0)
-            (self._run_graph if size in self._graph_sizes else self._run_eagerly)(padding, [])
+            for decodes in (0, size):
+                padding = PackedStep([], [], [-1] * size, [0] * size, [-1] * size, decodes)
+                (self._run_graph if size in self._graph_sizes else self._run_eagerly)(padding, [])
         self._device.synchronize()
 
     @functools.cached_property
@@ -170,31 +171,28 @@ class Runner:
                 self._device.write(place, np.array(chunk.drafts, np.int32))
 
     def _fits_graph(self, packed: PackedStep) -> bool:
-        """In a graph every token attends alone and gets logits, which suits short prompts only."""
-        return (
-            len(packed.rows) - packed.num_decodes <= SHORT_STEP_TOKENS
-            and len(packed.rows) <= self._graph_sizes[-1]
-            and not any(map(extras.needs_eager_step, packed.chunks))
-        )
+        """In a graph every token gets logits."""
+        is_small = len(packed.rows) <= self._graph_sizes[-1]
+        return is_small and not any(map(extras.needs_eager_step, packed.chunks))
 
     def _run_graph(self, packed: PackedStep, sampled: list[Sampled]) -> Forwarded:
         size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, len(packed.rows))]
         self._write_indices(size, packed, sampled, [])
         with_lora = max(packed.adapter_slots) >= 0
-        key = (size, len(self._adapters.in_use) if with_lora else 0)
+        has_runs = packed.num_decodes < len(packed.rows)
+        key = (size, has_runs, len(self._adapters.in_use) if with_lora else 0)
         if key in self._graphs:
             replay, logits, decoder_rows = self._graphs[key]
             replay()
             return Forwarded(sampled, logits, decoder_rows)
 
         indices, logits = self._view_indices(size), self._logits[:size]
-        step = self._step(indices, size, with_lora)
-        # The step must not hold `self`: that cycle would keep the model alive after closing.
+        new_step = self._step_maker(indices, has_runs, with_lora)
         model, backend = self.model, self.backend
 
         def forward_pass() -> None:
             with backend.scratch():
-                backend.linear(model.forward(step), model.head, out=logits)
+                backend.linear(model.forward(new_step()), model.head, out=logits)
 
         forward_pass()
         self._graphs[key] = backend.capture(forward_pass), logits, indices.decoder_rows
@@ -211,9 +209,9 @@ class Runner:
         self._write_indices(size, packed, gathered, tokens)
         indices = self._view_indices(size)
         virtuals = extras.virtual_tokens(self._device, model.embedding, packed, size)
-        step = self._step(indices, packed.num_decodes, max(packed.adapter_slots) >= 0, virtuals)
+        has_runs, with_lora = packed.num_decodes < size, max(packed.adapter_slots) >= 0
         with backend.scratch():
-            hidden = model.forward(step)
+            hidden = model.forward(self._step_maker(indices, has_runs, with_lora, virtuals)())
             extras.read_prompt_logits(backend, model.head, packed, hidden, self._logits)
             if tokens:
                 wanted = backend.gather_rows(hidden, indices.sampled_tokens[:count])
@@ -246,16 +244,19 @@ class Runner:
     def _view_indices(self, size: int) -> _Indices:
         return _Indices(*self._indices[: len(_Indices._fields) * size].reshape(-1, size))
 
-    def _step(
+    def _step_maker(
         self,
         indices: _Indices,
-        num_decodes: int,
+        has_runs: bool,
         with_lora: bool,
         virtuals: VirtualTokens | None = None,
-    ) -> Step:
-        caches = self._cache.for_step(indices.rows, indices.positions, num_decodes)
+    ) -> Callable[[], Step]:
+        # It must not hold `self`: that cycle would keep the model alive after closing.
+        cache, shared = self._cache, (self.backend, self.group, self.decoder.ids)
         adapters = LoraInputs(self._adapters.in_use, indices.adapter_slots) if with_lora else None
-        return Step(self.backend, self.group, self.decoder.ids, caches, adapters, virtuals)
+        return lambda: Step(
+            *shared, cache.for_step(indices.rows, indices.positions, has_runs), adapters, virtuals
+        )
 
 
 def _decoder_rows(size: int, sampled: list[Sampled]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -97,8 +97,10 @@ class TokenBatch:
     positions: Array  # int32 [tokens]
     page_table: Array  # int32 [table rows, entries]
     shard: Shard = Shard()
-    is_prefill: bool = False  # prompts, whose neighbouring tokens share the work of reading keys
-    uploaded_early: bool = False  # before the step's first kernel, so no kernel waits to read them
+    has_runs: bool = False  # of tokens of one sequence, which then share the work of reading keys
+    # Where the layers of one forward pass share attention's plans. With it, the three arrays must
+    # have been filled before the pass's first kernel.
+    plans: dict[Any, Any] | None = None
 
 
 class VirtualTokens(NamedTuple):

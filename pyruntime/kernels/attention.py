@@ -1,22 +1,34 @@
-"""Launches cuda_src/attention/decode_attention.cu and cuda_src/attention/prefill_attention.cu."""
+"""Launches the attention kernels of cuda_src/attention/: decode, prefill, and their merge."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyruntime.dtypes import FLOAT32, Array, ceil_div
-from pyruntime.kernels import merge
 from pyruntime.kernels.arguments import PAGE_SIZE, TokenBatch, Window
+from pyruntime.kernels.attention_plan import PLAN_ATTENTION, Plan, Sharing, Tokens, make_plan
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
 from pyruntime.kernels.paged_cache import batch_struct, cache_struct, window_struct
+from pyruntime.kernels.tensor_map import tensor_map
 from pyruntime.memory.cuda import cupy
 
 _DECODE_STAGES = 3
-_DECODE_BLOCKS_PER_MULTIPROCESSOR = 2
-_MAX_SPLITS = 32
+_HOPPER_BARRIER_BYTES = 1024
+
+
+class _Launch(NamedTuple):
+    kernel: KernelSpec
+    threads: int
+    shared_bytes: int
+    tile_queries: int
+    sharing: Sharing
 
 
 def specs(dtype: np.dtype, head_size: int, target: Target) -> list[KernelSpec]:
-    decode = [_decode_spec(dtype, out_dtype, head_size) for out_dtype in (dtype, FLOAT32)]
-    return [*decode, _prefill_spec(dtype, head_size, target), *merge.specs(FLOAT32, dtype)]
+    launches = (_decode(dtype, head_size, target), _prefill(dtype, head_size, target))
+    return [PLAN_ATTENTION, *(launch.kernel for launch in launches), _merge_spec(dtype)]
 
 
 def attend(
@@ -33,70 +45,80 @@ def attend(
     `out` is [tokens, heads, head_size] or, for Helix, [groups, tokens, heads / groups, head_size].
     `stats` has the same leading axes, and holds (max, sum).
     """
-    tokens, heads, head_size = queries.shape
-    inputs = (
-        queries,
-        queries.strides[0] // queries.itemsize,
-        heads,
-        cache_struct(cache),
-        batch_struct(batch),
-        window_struct(window),
-        scale,
+    _, heads, head_size = queries.shape
+    target, plans = current_target(), {} if batch.plans is None else batch.plans
+    if queries.strides[0] <= 0:  # a tensor map cannot step backwards
+        target = replace(target, hopper=False)
+    context = (batch_struct(batch), window_struct(window), float(scale), cache_struct(cache))
+    by_pointer = (queries, queries.strides[0] // queries.itemsize)
+    for wanted in (Tokens.RUNS, Tokens.SINGLES) if batch.has_runs else (Tokens.ALL,):
+        launch = (_prefill if wanted is Tokens.RUNS else _decode)(queries.dtype, head_size, target)
+        key = (window, wanted, launch.sharing, heads, cache.shape[2], launch.tile_queries)
+        if not (planned_earlier := key in plans):
+            plans[key] = make_plan(batch, *key)
+        plan: Plan = plans[key]
+
+        inputs: tuple[Any, ...] = (*context, *by_pointer)
+        if wanted is not Tokens.RUNS:
+            inputs = (planned_earlier, *inputs)
+        elif _suits_hopper(head_size, target):
+            inputs = (*context, *_tensor_maps(cache, queries, plan))
+        parts = cupy.empty(plan.most_part_queries * (head_size + 2), FLOAT32)
+        part_stats = parts.data.ptr + plan.most_part_queries * head_size * parts.itemsize
+        outputs = ((out, stats, out.shape[-2], parts, part_stats), plan.struct)
+        blocks = launch.sharing.blocks
+        load(launch.kernel)(blocks, launch.threads, *outputs, *inputs, shared=launch.shared_bytes)
+        merge_threads = 512 if wanted is Tokens.RUNS else 128
+        load(_merge_spec(queries.dtype))(blocks, merge_threads, *outputs, head_size)
+
+
+def _tensor_maps(cache: Array, queries: Array, plan: Plan) -> tuple[tuple[int, ...], ...]:
+    head_size = queries.shape[2]
+    row_bytes, cache_rows = head_size * queries.itemsize, max(cache.size // head_size, 1)
+    pages = ((head_size, PAGE_SIZE, cache_rows), (row_bytes, row_bytes), (64, PAGE_SIZE, 1))
+    box = (64, plan.tile_heads, plan.tile_tokens)
+    return (
+        tensor_map(cache, *pages),
+        tensor_map(queries, queries.shape[::-1], (row_bytes, queries.strides[0]), box),
     )
-    if batch.is_prefill:
-        warps = _prefill_warps(head_size)
-        load(_prefill_spec(queries.dtype, head_size, current_target()))(
-            (heads, ceil_div(tokens, 16 * warps)),
-            32 * warps,
-            (out, stats, out.shape[-2]),
-            *inputs,
-            shared=48 * warps * _row_bytes(head_size),
-        )
-        return
-
-    kv_heads, warps = cache.shape[2], _decode_warps(head_size)
-    head_tiles = kv_heads * ceil_div(heads // kv_heads, 16)
-    splits = _count_splits(tokens * head_tiles, ceil_div(batch.page_table.shape[1], warps))
-    parts, part_stats = out, stats
-    if splits > 1:
-        parts = cupy.empty((splits, tokens * heads, head_size), FLOAT32)
-        part_stats = cupy.empty((splits, tokens * heads, 2), FLOAT32)
-    load(_decode_spec(queries.dtype, parts.dtype, head_size))(
-        (head_tiles, tokens, splits),
-        32 * warps,
-        (parts, part_stats, out.shape[-2]),
-        *inputs,
-        batch.uploaded_early,
-        shared=warps * _DECODE_STAGES * 2 * PAGE_SIZE * _row_bytes(head_size),
-    )
-    if splits > 1:
-        merge.merge(parts, part_stats, 0, out, stats)
 
 
-def _count_splits(blocks: int, most: int) -> int:
-    """As many as fit the GPU at once, since a captured graph cannot know the contexts' lengths."""
-    room = _DECODE_BLOCKS_PER_MULTIPROCESSOR * current_target().multiprocessors
-    return max(1, min(room // blocks, most, _MAX_SPLITS))
+def _suits_hopper(head_size: int, target: Target) -> bool:
+    return target.hopper and head_size % 64 == 0
 
 
 def _row_bytes(head_size: int) -> int:
     return ceil_div(head_size, 64) * 128
 
 
-# Wide heads get fewer warps, so that every block fits the 99 KiB of the smallest GPUs.
-def _decode_warps(head_size: int) -> int:
-    return 4 if head_size <= 128 else 2
+# Wide heads get fewer warps, so that every portable block fits the 99 KiB of the smallest GPUs.
+@functools.cache
+def _decode(dtype: np.dtype, head_size: int, target: Target) -> _Launch:
+    warps = 4 if head_size <= 128 else 2
+    shape = (head_size, warps, _DECODE_STAGES)
+    kernel = spec("attention/decode_attention.cu", "decode_attention", dtype, *shape)
+    shared_bytes = warps * _DECODE_STAGES * 2 * PAGE_SIZE * _row_bytes(head_size)
+    blocks = target.multiprocessors * min(target.max_shared_bytes // shared_bytes, 4)
+    sharing = Sharing(blocks, warps, least_rounds=1, ample_rounds=16, turns=4)
+    return _Launch(kernel, 32 * warps, shared_bytes, 16, sharing)
 
 
-def _prefill_warps(head_size: int) -> int:
-    return 8 if head_size <= 128 else 4
+@functools.cache
+def _prefill(dtype: np.dtype, head_size: int, target: Target) -> _Launch:
+    if _suits_hopper(head_size, target):
+        threads, queries, (keys, stages) = 384, 128, (128, 3) if head_size <= 128 else (64, 2)
+        name, shape, spare = "prefill_attention_hopper", [keys, stages], _HOPPER_BARRIER_BYTES
+    else:
+        warps = 8 if head_size <= 128 else 4
+        threads, queries, keys, stages = 32 * warps, 16 * warps, 8 * warps, 2
+        name, shape, spare = "prefill_attention", [warps], 0
+    kernel = spec(f"attention/{name}.cu", name, dtype, head_size, *shape)
+    shared_bytes = (queries + 2 * stages * keys) * _row_bytes(head_size) + spare
+    sharing = Sharing(
+        target.multiprocessors, keys // PAGE_SIZE, least_rounds=4, ample_rounds=16, turns=2
+    )
+    return _Launch(kernel, threads, shared_bytes, queries, sharing)
 
 
-def _decode_spec(dtype: np.dtype, out_dtype: np.dtype, head_size: int) -> KernelSpec:
-    shape = (head_size, _decode_warps(head_size), _DECODE_STAGES)
-    return spec("attention/decode_attention.cu", "decode_attention", dtype, out_dtype, *shape)
-
-
-def _prefill_spec(dtype: np.dtype, head_size: int, target: Target) -> KernelSpec:
-    shape = (head_size, _prefill_warps(head_size), target.hopper and head_size in (64, 128))
-    return spec("attention/prefill_attention.cu", "prefill_attention", dtype, *shape)
+def _merge_spec(dtype: np.dtype) -> KernelSpec:
+    return spec("attention/merge_parts.cu", "merge_parts", dtype)

@@ -103,10 +103,18 @@ def epilogue(
     load(_epilogue_spec(product.dtype))(
         (tokens, ceil_div(features, 8 * 128)),
         128,
-        *(out, product, layer.bias, delta, residual),
-        *(features, _ACTIVATIONS[layer.activation], layer.gated, float(layer.scale)),
+        *epilogue_arguments(layer, out, residual, delta),
+        product,
     )
     return out
+
+
+def epilogue_arguments(
+    layer: Linear, out: Array, residual: Array | None, delta: Array | None
+) -> tuple[tuple[Array, ...], float]:
+    """The struct of epilogue.cuh, and the scale."""
+    settings = (layer.out_features, _ACTIVATIONS[layer.activation], layer.gated)
+    return (out, layer.bias, delta, residual, *settings), float(layer.scale)
 
 
 @functools.cache

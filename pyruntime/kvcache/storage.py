@@ -1,7 +1,5 @@
 """The cache's memory and its page tables, on the device."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from pyruntime.backends.base import Backend
@@ -33,24 +31,11 @@ class KvCache:
         for table in self.tables:
             self._backend.fork_beams(self.memory, table, parents, fork)
 
-    def for_step(self, rows: Array, positions: Array, num_decodes: int) -> list[LayerCache]:
-        """Each layer's cache, for a batch whose first `num_decodes` tokens attend one by one."""
-        decode, prefill = slice(0, num_decodes), slice(num_decodes, len(rows))
-        spans = [span for span in (decode, prefill) if span.start < span.stop]
-        batches = []
-        for table in self.tables:
-            whole = TokenBatch(rows, positions, table, self._shard, uploaded_early=True)
-            phases = [
-                (
-                    span,
-                    replace(
-                        whole,
-                        rows=rows[span],
-                        positions=positions[span],
-                        is_prefill=span is prefill,
-                    ),
-                )
-                for span in spans
-            ]
-            batches.append((whole, phases))
-        return [LayerCache(pages, window, *batches[table]) for pages, window, table in self._places]
+    def for_step(self, rows: Array, positions: Array, has_runs: bool) -> list[LayerCache]:
+        """Each layer's cache, for one forward pass."""
+        plans: dict[object, object] = {}
+        batches = [
+            TokenBatch(rows, positions, table, self._shard, has_runs, plans)
+            for table in self.tables
+        ]
+        return [LayerCache(pages, window, batches[table]) for pages, window, table in self._places]

@@ -74,21 +74,14 @@ class Attention:
         )
 
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
-        backend, group, (pages, window, batch, phases) = (
-            step.backend,
-            step.group,
-            step.caches[layer],
-        )
+        backend, group, (pages, window, batch) = step.backend, step.group, step.caches[layer]
         tokens, head_size = len(hidden), self.head_size
         qkv = step.linear(layer, "qkv", self.qkv, hidden).reshape(tokens, -1, head_size)
         queries = backend.rotate_and_append(
             qkv, pages, batch, self.rotary, self.query_norm, self.key_norm
         )
         out = backend.empty((tokens, self.heads // group.shard.size, head_size), qkv.dtype)
-        for span, phase in phases:
-            attend_across_ranks(
-                backend, group, queries[span], pages, phase, window, self.score_scale, out[span]
-            )
+        attend_across_ranks(backend, group, queries, pages, batch, window, self.score_scale, out)
         return step.linear(layer, "output", self.output, out.reshape(tokens, -1), residual)
 
     @property

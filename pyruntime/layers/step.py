@@ -24,7 +24,6 @@ class LayerCache(NamedTuple):
     pages: Array  # [pages, 2, kv_heads, PAGE_SIZE, head_size]
     window: Window
     batch: TokenBatch
-    phases: Sequence[tuple[slice, TokenBatch]]  # the batch's decode tokens, and its prefill tokens
 
 
 class LoraInputs(NamedTuple):

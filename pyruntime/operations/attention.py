@@ -115,7 +115,7 @@ def check_attention(
     scale = head_size**-0.5 if scale is None else finite_number(scale, "scale")
     if scale <= 0:
         raise InvalidArgument(f"scale: expected a number above 0, got {scale}")
-    batch = TokenBatch(rows, positions, table, _check_shard(shard), is_prefill=rows is not None)
+    batch = TokenBatch(rows, positions, table, _check_shard(shard), has_runs=rows is not None)
     return AttentionCall(q, cache, batch, check_window(window, sinks), scale, is_gpu)
 
 

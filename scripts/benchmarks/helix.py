@@ -44,13 +44,14 @@ def _one_share(ranks: int) -> list[Result]:
         )
         indices = ([0], [CONTEXT - 1], [np.random.default_rng(0).permutation(pages)])
         rows, positions, table = (device.upload(np.array(each, np.int32)) for each in indices)
-        batch = TokenBatch(rows, positions, table, group.shard, uploaded_early=True)
-        phases = [(slice(0, 1), batch)]
-        caches = [LayerCache(cache.copy(), Window(), batch, phases) for _ in model.blocks]
+        plans: dict[object, object] = {}
+        batch = TokenBatch(rows, positions, table, group.shard, plans=plans)
+        caches = [LayerCache(cache.copy(), Window(), batch) for _ in model.blocks]
         step = Step(backend, group, cupy.ones((1, CONTEXT), np.int32), caches)
         logits = device.empty((1, sizes.vocabulary), FLOAT32)
 
         def decode() -> None:
+            plans.clear()
             with backend.scratch():
                 backend.linear(model.forward(step), model.head, out=logits)
 

@@ -83,6 +83,11 @@ class TestKernels:
             )
             check_kernel(contexts, window, groups=3)
 
+    def test_pages_outside_the_pool_hold_zeros(self, is_prefill):
+        contexts = make_contexts([(70, 9), (50, 20)], 4, 2, 64, FLOAT16, is_prefill=is_prefill)
+        contexts.batch.page_table[:, 1] = -1, 2**31 - 1
+        check_kernel(contexts)
+
     def test_padding_gives_zeros(self, is_prefill):
         contexts = make_contexts([(40, 9), (50, 20)], 9, 3, 64, FLOAT16, is_prefill=is_prefill)
         contexts.batch.rows[[0, 13, 14, 28]] = -1
@@ -97,8 +102,51 @@ def test_prefill_without_hoppers_instructions(portable, head_size, dtype):
 
 
 @pytest.mark.gpu
-def test_decode_without_splits_over_many_pages():
-    check_kernel(make_contexts([(4500, 100)], 9, 3, 64, BFLOAT16, is_prefill=False))
+def test_decode_over_many_pages_in_more_tasks_than_blocks():
+    check_kernel(make_contexts([(4500, 800)], 9, 3, 64, BFLOAT16, is_prefill=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_any_mix_of_lengths_and_runs(seed):
+    random = np.random.default_rng(seed)
+    heads, kv_heads, head_size = [(8, 2, 128), (7, 1, 64), (4, 4, 192)][seed % 3]
+    window, shard = [(Window(), Shard()), (Window(900, 20), Shard(1, 2))][seed // 4]
+    lengths = np.minimum(1 + 30 * random.pareto(0.7, 40), 6000).astype(int)
+    counts = np.minimum(lengths, random.choice([1, 1, 2, 5, 33, 200], len(lengths)))
+    mix = [*zip(lengths, counts, strict=True), (9000, 1), (7000, 19)]
+    check_kernel(make_contexts(mix, heads, kv_heads, head_size, BFLOAT16, window, shard), window)
+
+
+@pytest.mark.gpu
+def test_runs_and_padding_across_the_planner_s_passes_of_1024_tokens():
+    contexts = make_contexts([(3, 1), (2300, 2300), (90, 1), (70, 70)], 4, 2, 64, FLOAT16)
+    contexts.batch.rows[[*range(2040, 2200), 2250]] = -1
+    check_kernel(contexts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 80])
+def test_layers_share_a_plan_and_give_the_same_bits(head_size):
+    mix = [(3000, 1), (2500, 9), (600, 600), *[(40, 1)] * 150, *[(20, 3)] * 50]
+    contexts = make_contexts(mix, 8, 4, head_size, BFLOAT16)
+    queries, cache, alone = to_gpu(contexts.queries), to_gpu(contexts.cache), contexts.batch
+    shared, results = dataclasses.replace(batch_to_gpu(alone), plans={}), []
+    for batch in (batch_to_gpu(alone), shared, shared, shared):
+        results.append(to_gpu(np.full(queries.shape, np.nan, BFLOAT16)))
+        attention.attend(queries, cache, batch, Window(), 0.2, results[-1])
+    assert len(shared.plans) == 2
+    for result in results[1:]:
+        assert_close(result, results[0], 0)
+
+
+@pytest.mark.gpu
+def test_prefill_of_queries_that_lie_backwards():
+    contexts = make_contexts(RUNS, 4, 2, 64, FLOAT16)
+    queries = to_gpu(contexts.queries[::-1].copy())[::-1]
+    out, batch = cupy.empty(queries.shape, FLOAT16), batch_to_gpu(contexts.batch)
+    attention.attend(queries, to_gpu(contexts.cache), batch, Window(), 0.2, out)
+    assert_close(out, exact_attention(contexts, scale=0.2), TOLERANCE[FLOAT16])
 
 
 @pytest.mark.gpu

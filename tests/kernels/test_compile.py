@@ -108,7 +108,8 @@ def test_every_kernel_compiles_without_a_warning(major, architecture):
     names = defaultdict(list)
     for spec in all_specs(target):
         names[spec.file].append(spec.name)
-    assert set(names) == {str(path.relative_to(CUDA_SRC)) for path in CUDA_SRC.rglob("*.cu")}
+    files = {str(path.relative_to(CUDA_SRC)) for path in CUDA_SRC.rglob("*.cu")}
+    assert set(names) == {file for file in files if hopper or not file.endswith("_hopper.cu")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         logs = pool.map(
             lambda file: compile_log(

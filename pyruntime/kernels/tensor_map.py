@@ -1,0 +1,34 @@
+"""The TensorMap of cuda_src/pipeline.cuh, as a launch argument."""
+
+import ctypes
+from collections.abc import Sequence
+
+from pyruntime.dtypes import Array
+from pyruntime.errors import PyruntimeError
+from pyruntime.memory.cuda import driver, driver_library
+
+_WORDS, _ALIGNMENT = 16, 64
+# The driver's enumerators.
+_UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 1, 0, 3, 3, 0
+_Sizes, _Box = ctypes.c_uint64 * 3, ctypes.c_uint32 * 3
+_Room = ctypes.c_int64 * (_WORDS + _ALIGNMENT // 8)
+_EVERY_ELEMENT = _Box(1, 1, 1)
+
+
+def tensor_map(
+    array: Array, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
+) -> tuple[int, ...]:
+    """Three axes of 16-bit values, innermost first. `strides` are the outer two's, in bytes.
+
+    It calls the driver through ctypes, because the bindings hide the result's bytes.
+    """
+    room = _Room()
+    skipped = -ctypes.addressof(room) % _ALIGNMENT
+    status = driver_library().cuTensorMapEncodeTiled(
+        *(ctypes.byref(room, skipped), _UINT16, 3, ctypes.c_void_p(array.data.ptr)),
+        *(_Sizes(*sizes), _Sizes(*strides), _Box(*box), _EVERY_ELEMENT),
+        *(_NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS),
+    )
+    if status:
+        raise PyruntimeError(f"describing a tensor failed: {driver.CUresult(status).name}")
+    return tuple(room[skipped // 8 : skipped // 8 + _WORDS])
