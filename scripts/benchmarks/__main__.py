@@ -22,6 +22,7 @@ from scripts.benchmarks import (
     serving,
     startup,
     timing,
+    workloads,
 )
 from scripts.benchmarks.plot import plot
 from scripts.benchmarks.results import Result
@@ -32,6 +33,8 @@ def main() -> None:
         "merge": merge.run,
         "attention": attention.run,
         "sampling": sampling.run,
+        "workloads": workloads.run,
+        "pauses": workloads.pauses,
         "cuda": lambda: _generation("cuda"),
         "tensorrt": lambda: _generation("tensorrt"),
         "transformers": _transformers,

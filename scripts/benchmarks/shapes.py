@@ -1,4 +1,4 @@
-"""The two model shapes, as folders with a configuration and a tokenizer but no weights."""
+"""The model shapes, as folders with a configuration and a tokenizer but no weights."""
 
 import contextlib
 import json
@@ -29,6 +29,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         "hidden_size": 2048,
         "intermediate_size": 8192,
         "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "4B": {
+        **_LLAMA_3,
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "head_dim": 128,
         "tie_word_embeddings": True,
     },
     "8B": {
@@ -69,8 +79,8 @@ def shape_folder(shape: str, vocabulary: Path | None = None) -> Iterator[Path]:
             for file in vocabulary.glob("tokenizer*.json"):
                 shutil.copy(file, folder)
         else:
-            words = tokenizers.models.BPE({f"Ġ{i}": i for i in range(VOCAB_SIZE)}, [])
-            tokenizer = tokenizers.Tokenizer(words)
+            words = {f"Ġ{i}": i for i in range(SHAPES[shape]["vocab_size"])}
+            tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
             tokenizer.decoder = tokenizers.decoders.ByteLevel()
             tokenizer.save(str(Path(folder, "tokenizer.json")))
         yield Path(folder)

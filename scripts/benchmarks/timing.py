@@ -48,6 +48,20 @@ def torch_graph_microseconds(calls: Calls) -> float:
     return replay / len(calls)
 
 
+def gpu_busy_seconds(action: Callable[[], object]) -> float:
+    """How long at least one kernel or copy runs during `action`, by torch's profiler."""
+    from torch import profiler
+
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+        action()
+    spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
+    busy = reached = 0.0
+    for start, end in sorted((span.start, span.end) for span in spans):
+        busy += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return busy / 1e6
+
+
 @functools.cache
 def copy_bandwidth() -> float:
     """Bytes a second, read plus written, of a large copy on the device."""
