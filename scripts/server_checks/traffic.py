@@ -93,6 +93,7 @@ def _completions(text: str, ids: list[int]) -> tuple[Json, list[Json]]:
 def _chat(text: str, schema: Json) -> tuple[Json, list[Json]]:
     user = {"role": "user", "content": text}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    strict = {"name": "g", "parameters": schema, "strict": True}
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     called = {"role": "assistant", "content": None, "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": "c", "content": "1"}
@@ -107,7 +108,7 @@ def _chat(text: str, schema: Json) -> tuple[Json, list[Json]]:
                 "json_schema": {"name": "s", "schema": schema},
             }
         },
-        {"tools": [{"name": "f", "parameters": schema, "strict": True}, {"name": "g"}]},
+        {"tools": [*tools, {"type": "function", "function": strict}]},
         {"thinking_token_budget": 1, "chat_template_kwargs": {"enable_thinking": True}},
         {"logprobs": True, "top_logprobs": 2, "stream_options": {"include_usage": True}},
         {"n": 2, "stop": "e", "reasoning_effort": "low", "chat_template_kwargs": {"a": 1}},
