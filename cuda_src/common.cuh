@@ -149,3 +149,8 @@ DEVICE void wait_for_inputs() {
 #endif
   start_next_kernel();
 }
+
+// For a small weight that is needed right after the wait, and has left the caches since last time.
+DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}

@@ -7,13 +7,27 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
-// Copies the box whose corner is (x, y, z), with zeros for what lies outside the array.
-DEVICE void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z) {
+// Copies the box whose corner is (x, y, z, w), with zeros for what lies outside the array.
+DEVICE void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5}], [%2];" ::"r"(target),
-      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
+}
+
+// The same for data that is read only once, which L2 should drop first.
+DEVICE void stream_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2], policy; }" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // The barriers of a ring of STAGES buffers. Turn t uses buffer t % STAGES.

@@ -20,10 +20,12 @@ DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// `slab_bytes` lie between one 64 columns and the next, and matter to `product_add` alone.
-DEVICE u64 matrix_descriptor(u32 address, u64 slab_bytes = 1024) {
-  constexpr u64 EIGHT_ROWS = 1024 >> 4, SWIZZLE_128 = 1;
-  return (address & 0x3ffff) >> 4 | slab_bytes >> 4 << 16 | EIGHT_ROWS << 32 | SWIZZLE_128 << 62;
+// `group_bytes` lie between one eight rows and the next. `slab_bytes` lie between one 64 columns
+// and the next, and matter to `product_add` alone.
+DEVICE u64 matrix_descriptor(u32 address, u64 group_bytes = 1024, u64 slab_bytes = 1024) {
+  constexpr u64 SWIZZLE_128 = 1;
+  return (address & 0x3ffff) >> 4 | slab_bytes >> 4 << 16 | group_bytes >> 4 << 32 |
+         SWIZZLE_128 << 62;
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -80,11 +82,19 @@ DEVICE void wait_products(float (&sum)[FRAGMENTS][4]) {
 // sum = (ADD ? sum : 0) + a b^T, with both in shared memory.
 template <typename T, bool ADD, int FRAGMENTS>
 DEVICE void product_with_transposed(float (&sum)[FRAGMENTS][4], u64 a, u64 b) {
-  static_assert(FRAGMENTS % 8 == 0 && FRAGMENTS <= 32);
+  static_assert(FRAGMENTS == 8 || FRAGMENTS == 16);
   WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
   WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
-  WGMMA(192, "%96, %97, %98, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
-  WGMMA(256, "%128, %129, %130, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
+}
+
+// The same with a in registers.
+template <typename T, bool ADD, int FRAGMENTS>
+DEVICE void product_with_transposed(float (&sum)[FRAGMENTS][4], const u32 (&a)[4], u64 b) {
+  static_assert(FRAGMENTS == 8 || FRAGMENTS == 16);
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD))
+  WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, 0", OPERANDS);
+  WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, 0", OPERANDS);
+#undef OPERANDS
 }
 
 // sum += a b, with a in registers.

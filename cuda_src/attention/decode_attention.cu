@@ -9,7 +9,7 @@
 #include "merge.cuh"
 
 template <typename T, int HEAD_SIZE, int WARPS, int STAGES>
-__global__ void __launch_bounds__(WARPS* WARP, HEAD_SIZE <= 64 ? 4 : 2)
+__global__ void __launch_bounds__(WARPS* WARP, (HEAD_SIZE <= 64 ? 16 : 8) / WARPS)
     decode_attention(AttentionOutput<T> out, Plan plan, bool planned_earlier, TokenBatch batch,
                      Window window, float scale, PagedCache<T> cache, const T* queries,
                      i64 query_stride) {
@@ -51,15 +51,13 @@ __global__ void __launch_bounds__(WARPS* WARP, HEAD_SIZE <= 64 ? 4 : 2)
       }
       commit_copies();
     };
-#ifndef NO_PREFETCH
-    // The kernel ahead may still write to these pages, so they can go only as far as L2.
-    if (index == blockIdx.x && lane_id() < STAGES && cache.holds(looked_up)) {
+    // The kernel ahead may still write to the first page, so it can go only as far as L2.
+    if (index == blockIdx.x && lane_id() == 0 && cache.holds(looked_up)) {
       for (int half = 0; half < 2; ++half) {
         prefetch_to_l2(cache.block(looked_up, half, task.kv_head, HEAD_SIZE),
                        PAGE_SIZE * HEAD_SIZE * sizeof(T));
       }
     }
-#endif
     wait_for_inputs();
 
 #pragma unroll

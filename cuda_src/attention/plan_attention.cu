@@ -4,8 +4,8 @@
 //
 // A run is two or more tokens of one row at consecutive positions, or of padding. Prefill takes the
 // runs, and decode the other tokens. Work is counted in rounds, of as many pages as a block reads
-// at once. An item with more rounds than a block's fair share is split, and the others are sorted
-// roughly by their rounds. The order within a bucket varies, but no result depends on it.
+// at once. An item with far more rounds than a block's fair share is split, and the others are
+// sorted roughly by their rounds. The order within a bucket varies, but no result depends on it.
 #include "plan.cuh"
 
 enum Tokens : int { ALL, SINGLES, RUNS };
@@ -16,7 +16,7 @@ struct Sharing {
   // small, each block's share is cut into `turns`, so that the blocks end close together.
   i64 least_rounds, ample_rounds, turns;
 
-  DEVICE int most_rounds(i64 total) const {
+  DEVICE int part_rounds(i64 total) const {
     const i64 share = (total + blocks - 1) / blocks;
     return max(max((share + turns - 1) / turns, min(share, ample_rounds)), least_rounds);
   }
@@ -79,10 +79,14 @@ __global__ void plan_attention(Plan plan, TokenBatch batch, Window window, Token
   };
   // Starting and ending a task costs about a round.
   each_item([&](Item, int rounds) { atomicAdd(&total, u64(rounds + 1)); });
-  const int most = sharing.most_rounds(total * plan.head_tiles);
+  const int part_rounds = sharing.part_rounds(total * plan.head_tiles);
+  const int longest_whole = part_rounds + part_rounds / 2;
+  auto parts_of = [&](int rounds) {
+    return rounds > longest_whole ? ceil_div(rounds, part_rounds) : 1;
+  };
   auto take_place = [&](int rounds) {
-    const int bucket = rounds > most ? 0 : WARP - rounds * (WARP - 1) / most;
-    return atomicAdd(&places[bucket], max(ceil_div(rounds, most), 1));
+    const int bucket = rounds > longest_whole ? 0 : WARP - rounds * (WARP - 1) / longest_whole;
+    return atomicAdd(&places[bucket], parts_of(rounds));
   };
 
   each_item([&](Item, int rounds) { take_place(rounds); });
@@ -101,11 +105,11 @@ __global__ void plan_attention(Plan plan, TokenBatch batch, Window window, Token
 
   each_item([&](Item item, int rounds) {
     const int first = take_place(rounds), pages = item.end_page;
-    item.parts = max(ceil_div(rounds, most), 1);
+    item.parts = parts_of(rounds);
     const int each = rounds / item.parts, longer_parts = rounds % item.parts;
     for (; item.part < item.parts; ++item.part, item.first_page = item.end_page) {
-      const int part_rounds = each + (item.part < longer_parts);
-      item.end_page = min(item.first_page + part_rounds * round_pages, pages);
+      const int own_rounds = each + (item.part < longer_parts);
+      item.end_page = min(item.first_page + own_rounds * round_pages, pages);
       plan.items[first + item.part] = item;
     }
   });

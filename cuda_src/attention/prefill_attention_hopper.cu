@@ -1,7 +1,8 @@
 // prefill_attention.cu for Hopper, with the structure of FlashAttention-3 (arXiv 2407.08608).
 //
-//   queries (HEAD_SIZE, heads, tokens), in boxes of (64, tile_heads, tile_tokens)
-//   cache (HEAD_SIZE, PAGE_SIZE, rows), in boxes of (64, PAGE_SIZE, 1)    grid multiprocessors
+//   queries (64, heads, tokens, slabs), in boxes of (64, tile_heads, tile_tokens, 1)
+//   keys (64, 8, slabs, rows / 8) and values (64, PAGE_SIZE, slabs, rows), a page to a box
+//   grid multiprocessors
 //
 // One warp claims tasks, and has the copy engine fetch their queries, keys and values. Two groups
 // of four warps take 64 queries each. A group queues the scores of one round together with the
@@ -13,63 +14,69 @@
 
 constexpr int GROUPS = 2, QUERIES = 64 * GROUPS;
 
+struct TensorMaps {
+  TensorMap queries, keys, values;
+};
+
 template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
 struct Buffers {
   using QueryTile = Tile<QUERIES, HEAD_SIZE>;
-  using KeyTile = Tile<KEYS, HEAD_SIZE>;
+  static constexpr int PAGES = KEYS / PAGE_SIZE, PAGE_BYTES = PAGE_SIZE * HEAD_SIZE * sizeof(T);
 
   alignas(1024) char query_bytes[QueryTile::BYTES];
-  char half_bytes[2][STAGES][KeyTile::BYTES];
+  char half_bytes[2][STAGES][PAGES][PAGE_BYTES];
   Pipeline<1> queries;
   Pipeline<STAGES> halves[2];  // keys and values
   Task task;                   // comes with its queries; a negative index ends the block
 
   DEVICE QueryTile query_tile() const { return {shared_address(query_bytes)}; }
-  DEVICE KeyTile tile(int half, u32 round) const {
-    return {shared_address(half_bytes[half][round % STAGES])};
+  DEVICE u32 page(int half, u32 round, int index) const {
+    return shared_address(half_bytes[half][round % STAGES][index]);
   }
 };
 
 template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
 DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
                     const TokenBatch& batch, const Window& window, const PagedCache<T>& cache,
-                    const TensorMap& cache_map, const TensorMap& query_map) {
-  constexpr int PAGES = KEYS / PAGE_SIZE, SLABS = HEAD_SIZE / 64;
-  const int tasks = plan.tasks(), own_page = lane_id() % PAGES, slab = lane_id() / PAGES;
+                    const TensorMaps& maps) {
+  constexpr int PAGES = KEYS / PAGE_SIZE;
+  const int tasks = plan.tasks();
   u32 round = 0, served = 0;
   for (int index = blockIdx.x; index < tasks; ++served) {
     const Task task(plan, index);
     const VisiblePages visible = task.pages(batch, window);
-    int first_page = task.first_page;
+    int first_page = task.first_page, next_page = visible.page(first_page + lane_id() % PAGES);
     do {
-      const int page = visible.page(first_page + own_page);
-      // The map's second and third axes both step by one row. Starting `absent` rows along the
-      // second and as many back on the third turns the page's last rows into zeros: they may hold
-      // NaN, which a mask stops in keys but not in values.
-      auto fetch = [&](int half, int valid_rows) {
-        const int absent = PAGE_SIZE - (cache.holds(page) ? valid_rows : 0);
-        const int row = ((page * 2 + half) * int(cache.kv_heads) + task.kv_head) * PAGE_SIZE;
-        const auto tile = shared.tile(half, round);
-        const u32 barrier = shared.halves[half].begin_filling(round, tile.BYTES);
-        if (slab < SLABS) {
-          copy_box(tile.at(PAGE_SIZE * own_page, 8 * slab), cache_map, barrier, 64 * slab, absent,
-                   absent < PAGE_SIZE ? row - absent : 0);
-        }
+      const int number = first_page + lane_id() % PAGES, page = next_page;
+      next_page = visible.page(number + PAGES);
+      auto first_row = [&](int half) {
+        return ((page * 2 + half) * int(cache.kv_heads) + task.kv_head) * PAGE_SIZE;
       };
-      fetch(0, PAGE_SIZE);
+      u32 barrier = shared.halves[0].begin_filling(round, PAGES * shared.PAGE_BYTES);
+      if (lane_id() < PAGES) {
+        copy_box(shared.page(0, round, lane_id()), maps.keys, barrier, 0, 0, 0,
+                 cache.holds(page) ? first_row(0) / 8 : -2);
+      }
       if (first_page == task.first_page) {
         shared.queries.wait_until_empty(served);
         if (lane_id() == 0) shared.task = task;
         const int bytes = int(plan.tile_tokens * plan.tile_heads) * HEAD_SIZE * sizeof(T);
-        const u32 barrier = shared.queries.begin_filling(served, bytes);
-        if (lane_id() < SLABS) {
-          copy_box(shared.query_tile().at(0, 8 * lane_id()), query_map, barrier, 64 * lane_id(),
-                   task.first_head, task.token);
+        barrier = shared.queries.begin_filling(served, bytes);
+        if (lane_id() < HEAD_SIZE / 64) {
+          copy_box(shared.query_tile().at(0, 8 * lane_id()), maps.queries, barrier, 0,
+                   task.first_head, task.token, lane_id());
         }
       }
-      const int written =
-          task.last_position() + 1 - visible.first_position(batch, first_page + own_page);
-      fetch(1, min(max(written, 0), PAGE_SIZE));
+      // The second and last axes of the values both step by one row. Starting `absent` rows along
+      // one and as many back on the other turns the page's last rows into zeros: they may hold NaN,
+      // which a mask stops in keys but not in values.
+      const int written = task.last_position() + 1 - visible.first_position(batch, number);
+      const int absent = PAGE_SIZE - (cache.holds(page) ? min(max(written, 0), PAGE_SIZE) : 0);
+      barrier = shared.halves[1].begin_filling(round, PAGES * shared.PAGE_BYTES);
+      if (lane_id() < PAGES) {
+        copy_box(shared.page(1, round, lane_id()), maps.values, barrier, 0, absent, 0,
+                 absent < PAGE_SIZE ? first_row(1) - absent : 0);
+      }
       ++round, first_page += PAGES;
     } while (first_page < task.end_page);
     if (lane_id() == 0) index = plan.claim(tasks);
@@ -85,8 +92,9 @@ DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Attention
                     const Plan& plan, const TokenBatch& batch, const Window& window, float scale) {
   using Softmax = OnlineSoftmax<T, HEAD_SIZE, KEYS>;
   using QueryTile = Tile<QUERIES, HEAD_SIZE>;
-  using KeyTile = Tile<KEYS, HEAD_SIZE>;
+  using EightKeys = Tile<8, HEAD_SIZE>;
   constexpr int PAGES = KEYS / PAGE_SIZE;
+  constexpr bool HOLDS_QUERIES = HEAD_SIZE <= 128;  // in registers, which takes less power
   const int group = warp_group_id(), first_query = 16 * warp_id();
   const u64 queries = matrix_descriptor(shared.query_tile().at(64 * group, 0));
   // The groups take turns to queue their products.
@@ -106,16 +114,29 @@ DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Attention
     float shrink[2];
     int first_page = task.first_page;
 
+    u32 held_queries[HEAD_SIZE / 16][4];
+#pragma unroll
+    for (int step = 0; step < HEAD_SIZE / 16 && HOLDS_QUERIES; ++step) {
+      load_matrices(held_queries[step], shared.query_tile().at(first_query + lane_id() % 16,
+                                                               2 * step + lane_id() / 16));
+    }
+    auto queries_of = [&](int step) -> decltype(auto) {
+      if constexpr (HOLDS_QUERIES) {
+        return held_queries[step];
+      } else {
+        return queries + QueryTile{0}.at(0, 2 * step) / 16;
+      }
+    };
     auto start_scores = [&] {
-      const u64 keys = matrix_descriptor(shared.tile(0, round).start);
+      const u64 keys = matrix_descriptor(shared.page(0, round, 0), EightKeys::BYTES);
       shared.halves[0].wait_until_full(round);
       await_turn();
       begin_products();
-      product_with_transposed<T, false>(scores, queries, keys);
+      product_with_transposed<T, false>(scores, queries_of(0), keys);
 #pragma unroll
-      for (int chunk = 2; chunk < KeyTile::CHUNKS; chunk += 2) {
-        product_with_transposed<T, true>(scores, queries + QueryTile{0}.at(0, chunk) / 16,
-                                         keys + KeyTile{0}.at(0, chunk) / 16);
+      for (int step = 1; step < HEAD_SIZE / 16; ++step) {
+        product_with_transposed<T, true>(scores, queries_of(step),
+                                         keys + EightKeys{0}.at(0, 2 * step) / 16);
       }
       commit_products();
     };
@@ -127,13 +148,13 @@ DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Attention
       first_page += PAGES;
     };
     auto start_gathering = [&](u32 of_round) {
-      const u64 values = matrix_descriptor(shared.tile(1, of_round).start, KeyTile::SLAB_BYTES);
+      const u64 values = matrix_descriptor(shared.page(1, of_round, 0), 1024, PAGE_SIZE * 128);
       shared.halves[1].wait_until_full(of_round);
       pin_registers(softmax.output);
       begin_products();
 #pragma unroll
       for (int page = 0; page < PAGES; ++page) {
-        product_add<T>(softmax.output, weights[page], values + KeyTile{0}.at(16 * page, 0) / 16);
+        product_add<T>(softmax.output, weights[page], values + page * shared.PAGE_BYTES / 16);
       }
       commit_products();
     };
@@ -167,8 +188,7 @@ template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
 __global__ void __launch_bounds__((GROUPS + 1) * WARP_GROUP, 1)
     prefill_attention_hopper(AttentionOutput<T> out, Plan plan, TokenBatch batch, Window window,
                              float scale, PagedCache<T> cache,
-                             const __grid_constant__ TensorMap cache_map,
-                             const __grid_constant__ TensorMap query_map) {
+                             const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<Buffers<T, HEAD_SIZE, KEYS, STAGES>*>(bytes);
   if (threadIdx.x == 0) {
@@ -181,7 +201,7 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARP_GROUP, 1)
 
   if (warp_group_id() == GROUPS) {
     give_up_registers<40>();
-    if (warp_id() == 4 * GROUPS) produce(shared, plan, batch, window, cache, cache_map, query_map);
+    if (warp_id() == 4 * GROUPS) produce(shared, plan, batch, window, cache, maps);
   } else {
     take_registers<232>();
     consume(shared, out, plan, batch, window, scale);

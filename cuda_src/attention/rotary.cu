@@ -59,6 +59,7 @@ __global__ void rotate_and_append(T* qkv, int heads, PagedCache<T> cache, TokenB
       sine *= rotary_scale, cosine *= rotary_scale;
     }
     sines[i] = sine, cosines[i] = cosine;
+    if (query_norm) prefetch(query_norm + 2 * i), prefetch(key_norm + 2 * i);
   }
   const float query_scale =
       query_growth == 0.0f ? 1.0f : 1.0f + query_growth * log1pf(position / growth_period);

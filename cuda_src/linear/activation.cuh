@@ -15,3 +15,16 @@ DEVICE float activate(Activation activation, float x) {
   const float argument = activation == SILU ? x : 1.59576912f * x * (1.0f + 0.044715f * x * x);
   return __fdividef(x, 1.0f + __expf(-argument));
 }
+
+// The common ones branch once for all the values.
+DEVICE void activate(Activation activation, float (&values)[8]) {
+  auto apply = [&](Activation chosen) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = activate(chosen, values[i]);
+  };
+  if (activation == SILU) {
+    apply(SILU);
+  } else if (activation != IDENTITY) {
+    apply(activation);
+  }
+}

@@ -1,7 +1,7 @@
 // The rest of a linear layer whose product cuBLAS has made.
 //
 //   product [tokens, out_features, or twice that if gated]
-//   grid (tokens, ceil(out_features / 8 / threads))
+//   grid (ceil(out_features / 8 / threads), tokens)
 //
 // One 16-byte vector a thread. Bound by memory bandwidth.
 #include "epilogue.cuh"
@@ -9,11 +9,12 @@
 template <typename T>
 __global__ void epilogue(Epilogue<T> rest, float scale, const T* product) {
   wait_for_inputs();
-  const int column = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
+  const int column = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
   if (column >= rest.out_features) return;
-  const i64 token = blockIdx.x;
-  rest.finish(token, column, scale, [&](float (&values)[8], int is_up) {
-    const i64 first = (token * (rest.gated + 1) + is_up) * rest.out_features;
-    Vector<T>::load(product + first + column).unpack(values);
-  });
+  const i64 token = blockIdx.y;
+  rest.finish(token, column, scale, rest.read_residual(token, column),
+              [&](float (&values)[8], int is_up) {
+                const i64 first = (token * (rest.gated + 1) + is_up) * rest.out_features;
+                Vector<T>::load(product + first + column).unpack(values);
+              });
 }

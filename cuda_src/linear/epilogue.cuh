@@ -10,24 +10,27 @@ struct Epilogue {
   const T* residual;
   i64 out_features, activation, gated;
 
+  // Apart from `finish`, so that it can be read long before.
+  DEVICE Vector<T> read_residual(i64 token, int column) const {
+    return residual ? Vector<T>::load(residual + token * out_features + column) : Vector<T>{};
+  }
+
   // Writes eight columns. load(values, is_up) gives their product, or that of their up projection.
   template <typename Load>
-  DEVICE void finish(i64 token, int column, float scale, Load load) const {
+  DEVICE void finish(i64 token, int column, float scale, Vector<T> own_residual, Load load) const {
     auto biased = [&](float (&values)[8], int is_up) {
       const int row = is_up * out_features + column;
       load(values, is_up);
       add_if_given(values, bias, row);
       add_if_given(values, delta, token * (gated + 1) * out_features + row);
     };
-    float values[8], up[8], skipped[8] = {};
-    add_if_given(skipped, residual, token * out_features + column);
+    float values[8], up[8], skipped[8];
+    own_residual.unpack(skipped);
     biased(values, 0);
     if (gated) biased(up, 1);
+    activate(Activation(activation), values);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float activated = activate(Activation(activation), values[i]);
-      values[i] = scale * activated * (gated ? up[i] : 1.0f) + skipped[i];
-    }
+    for (int i = 0; i < 8; ++i) values[i] = scale * values[i] * (gated ? up[i] : 1.0f) + skipped[i];
     Vector<T>::pack(values).store(out + token * out_features + column);
   }
 

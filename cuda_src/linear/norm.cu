@@ -9,6 +9,9 @@ template <typename T>
 __global__ void normalize(T* out, const T* x, const T* residual, const T* weight, const T* bias,
                           int features, float eps, float offset) {
   start_next_kernel();
+  for (int column = threadIdx.x * 8; column < features; column += blockDim.x * 8) {
+    prefetch(weight + column);
+  }
   wait_for_inputs();
   const i64 first = i64(blockIdx.x) * features;
   auto sum_over_row = [&](auto term) {

@@ -1,4 +1,4 @@
-"""`linear` by our fused kernel for few tokens, and by cuBLAS for many."""
+"""`linear` by our fused kernels for few tokens, and by cuBLAS for many."""
 
 import functools
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pyruntime.backends.gpu import GpuBackend
 from pyruntime.dtypes import Array
 from pyruntime.kernels import linear as fused
+from pyruntime.kernels import linear_hopper
 from pyruntime.kernels.arguments import Linear
 from pyruntime.kernels.cublas import Cublas
 from pyruntime.kernels.loader import KernelSpec, current_target
@@ -32,6 +33,8 @@ class CudaBackend(GpuBackend):
             x, layer = self.normalize(x, layer.norm), layer.without_norm
         if few_tokens:
             return fused.linear(x, layer, residual, delta, out)
+        if x.shape[0] <= linear_hopper.max_tokens(layer, current_target()):
+            return linear_hopper.linear(x, layer, residual, delta, out)
 
         product_only = layer.bias is None and delta is None and layer.activation is None
         if product_only and residual is not None and out is None:
@@ -55,4 +58,5 @@ class CudaBackend(GpuBackend):
 
     def linear_kernels(self, layer: Linear) -> list[KernelSpec]:
         folded = layer if layer.norm and fused.folds(layer.norm) else layer.without_norm
-        return fused.specs(folded, current_target())
+        target = current_target()
+        return [*fused.specs(folded, target), *linear_hopper.specs(layer, target)]

@@ -11,7 +11,7 @@ from pyruntime.kernels.arguments import PAGE_SIZE, TokenBatch, Window
 from pyruntime.kernels.attention_plan import PLAN_ATTENTION, Plan, Sharing, Tokens, make_plan
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
 from pyruntime.kernels.paged_cache import batch_struct, cache_struct, window_struct
-from pyruntime.kernels.tensor_map import tensor_map
+from pyruntime.kernels.tensor_map import Axis, tensor_map
 from pyruntime.memory.cuda import cupy
 
 _DECODE_STAGES = 3
@@ -27,7 +27,7 @@ class _Launch(NamedTuple):
 
 
 def specs(dtype: np.dtype, head_size: int, target: Target) -> list[KernelSpec]:
-    launches = (_decode(dtype, head_size, target), _prefill(dtype, head_size, target))
+    launches = (*_decodes(dtype, head_size, target), _prefill(dtype, head_size, target))
     return [PLAN_ATTENTION, *(launch.kernel for launch in launches), _merge_spec(dtype)]
 
 
@@ -45,14 +45,18 @@ def attend(
     `out` is [tokens, heads, head_size] or, for Helix, [groups, tokens, heads / groups, head_size].
     `stats` has the same leading axes, and holds (max, sum).
     """
-    _, heads, head_size = queries.shape
+    tokens, heads, head_size = queries.shape
     target, plans = current_target(), {} if batch.plans is None else batch.plans
     if queries.strides[0] <= 0:  # a tensor map cannot step backwards
         target = replace(target, hopper=False)
     context = (batch_struct(batch), window_struct(window), float(scale), cache_struct(cache))
     by_pointer = (queries, queries.strides[0] // queries.itemsize)
     for wanted in (Tokens.RUNS, Tokens.SINGLES) if batch.has_runs else (Tokens.ALL,):
-        launch = (_prefill if wanted is Tokens.RUNS else _decode)(queries.dtype, head_size, target)
+        if wanted is Tokens.RUNS:
+            launch = _prefill(queries.dtype, head_size, target)
+        else:
+            most_singles = min(tokens, len(batch.page_table)) if batch.has_runs else tokens
+            launch = _decode(queries.dtype, head_size, target, most_singles * cache.shape[2])
         key = (window, wanted, launch.sharing, heads, cache.shape[2], launch.tile_queries)
         if not (planned_earlier := key in plans):
             plans[key] = make_plan(batch, *key)
@@ -62,24 +66,26 @@ def attend(
         if wanted is not Tokens.RUNS:
             inputs = (planned_earlier, *inputs)
         elif _suits_hopper(head_size, target):
-            inputs = (*context, *_tensor_maps(cache, queries, plan))
+            inputs = (*context, _tensor_maps(cache, queries, plan))
         parts = cupy.empty(plan.most_part_queries * (head_size + 2), FLOAT32)
         part_stats = parts.data.ptr + plan.most_part_queries * head_size * parts.itemsize
         outputs = ((out, stats, out.shape[-2], parts, part_stats), plan.struct)
         blocks = launch.sharing.blocks
         load(launch.kernel)(blocks, launch.threads, *outputs, *inputs, shared=launch.shared_bytes)
         merge_threads = 512 if wanted is Tokens.RUNS else 128
-        load(_merge_spec(queries.dtype))(blocks, merge_threads, *outputs, head_size)
+        merge_blocks = min(blocks, 4 * target.multiprocessors)
+        load(_merge_spec(queries.dtype))(merge_blocks, merge_threads, *outputs, head_size)
 
 
-def _tensor_maps(cache: Array, queries: Array, plan: Plan) -> tuple[tuple[int, ...], ...]:
-    head_size = queries.shape[2]
-    row_bytes, cache_rows = head_size * queries.itemsize, max(cache.size // head_size, 1)
-    pages = ((head_size, PAGE_SIZE, cache_rows), (row_bytes, row_bytes), (64, PAGE_SIZE, 1))
-    box = (64, plan.tile_heads, plan.tile_tokens)
+def _tensor_maps(cache: Array, queries: Array, plan: Plan) -> tuple[int, ...]:
+    tokens, heads, head_size = queries.shape
+    row, rows, slabs = 2 * head_size, max(cache.size // head_size, PAGE_SIZE), head_size // 64
+    every_slab, token = Axis(slabs, 128, slabs), queries.strides[0]
+    tile = Axis(heads, row, plan.tile_heads), Axis(tokens, token, plan.tile_tokens)
     return (
-        tensor_map(cache, *pages),
-        tensor_map(queries, queries.shape[::-1], (row_bytes, queries.strides[0]), box),
+        *tensor_map(queries, *tile, Axis(slabs, 128, 1)),
+        *tensor_map(cache, Axis(8, row, 8), every_slab, Axis(rows // 8, 8 * row, PAGE_SIZE // 8)),
+        *tensor_map(cache, Axis(PAGE_SIZE, row, PAGE_SIZE), every_slab, Axis(rows, row, 1)),
     )
 
 
@@ -91,23 +97,35 @@ def _row_bytes(head_size: int) -> int:
     return ceil_div(head_size, 64) * 128
 
 
+def _decode(dtype: np.dtype, head_size: int, target: Target, tasks: int) -> _Launch:
+    """Starting a task is slow, so the more tasks there are, the smaller and more the blocks."""
+    launches = _decodes(dtype, head_size, target)
+    return next((launch for launch in launches if tasks <= launch.sharing.blocks), launches[-1])
+
+
 # Wide heads get fewer warps, so that every portable block fits the 99 KiB of the smallest GPUs.
 @functools.cache
-def _decode(dtype: np.dtype, head_size: int, target: Target) -> _Launch:
-    warps = 4 if head_size <= 128 else 2
-    shape = (head_size, warps, _DECODE_STAGES)
-    kernel = spec("attention/decode_attention.cu", "decode_attention", dtype, *shape)
-    shared_bytes = warps * _DECODE_STAGES * 2 * PAGE_SIZE * _row_bytes(head_size)
-    blocks = target.multiprocessors * min(target.max_shared_bytes // shared_bytes, 4)
-    sharing = Sharing(blocks, warps, least_rounds=1, ample_rounds=16, turns=4)
-    return _Launch(kernel, 32 * warps, shared_bytes, 16, sharing)
+def _decodes(dtype: np.dtype, head_size: int, target: Target) -> list[_Launch]:
+    ring_bytes, launches = _DECODE_STAGES * 2 * PAGE_SIZE * _row_bytes(head_size), []
+    resident_warps = min(target.max_shared_bytes // ring_bytes, 16)
+    for warps in (4, 2, 1) if head_size <= 128 else (2, 1):
+        shape = (head_size, warps, _DECODE_STAGES)
+        kernel = spec("attention/decode_attention.cu", "decode_attention", dtype, *shape)
+        blocks = target.multiprocessors * (resident_warps // warps)
+        sharing = Sharing(blocks, warps, least_rounds=1, ample_rounds=32, turns=2)
+        launches.append(_Launch(kernel, 32 * warps, warps * ring_bytes, 16, sharing))
+    return launches
 
 
 @functools.cache
 def _prefill(dtype: np.dtype, head_size: int, target: Target) -> _Launch:
     if _suits_hopper(head_size, target):
         threads, queries, (keys, stages) = 384, 128, (128, 3) if head_size <= 128 else (64, 2)
-        name, shape, spare = "prefill_attention_hopper", [keys, stages], _HOPPER_BARRIER_BYTES
+        name, shape, spare = (
+            "prefill_attention_hopper",
+            [keys, stages],
+            _HOPPER_BARRIER_BYTES,
+        )
     else:
         warps = 8 if head_size <= 128 else 4
         threads, queries, keys, stages = 32 * warps, 16 * warps, 8 * warps, 2

@@ -54,8 +54,8 @@ def make_plan(
     tile_heads = ceil_div(group, ceil_div(group, _MAX_TILE_HEADS))
     head_tiles = kv_heads * ceil_div(group, tile_heads)
     tile_tokens = tile_queries // tile_heads if wanted is Tokens.RUNS else 1
-    # A part has at least half the rounds of the longest item that stays whole.
-    split_items = 2 * sharing.turns * sharing.blocks // head_tiles
+    # At worst, an item of just over two parts' rounds makes three parts.
+    split_items = 3 * sharing.turns * sharing.blocks // (2 * head_tiles)
     memory = cupy.empty((1 + split_items + tokens, _ITEM_WORDS), np.int32)
     counts = memory.data.ptr
     items = counts + memory.strides[0]

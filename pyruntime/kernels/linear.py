@@ -101,8 +101,8 @@ def epilogue(
     if out is None:
         out = cupy.empty((tokens, features), product.dtype)
     load(_epilogue_spec(product.dtype))(
-        (tokens, ceil_div(features, 8 * 128)),
-        128,
+        (ceil_div(features, 8 * 256), tokens),
+        256,
         *epilogue_arguments(layer, out, residual, delta),
         product,
     )

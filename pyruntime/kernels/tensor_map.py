@@ -1,7 +1,7 @@
 """The TensorMap of cuda_src/pipeline.cuh, as a launch argument."""
 
 import ctypes
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from pyruntime.dtypes import Array
 from pyruntime.errors import PyruntimeError
@@ -10,23 +10,28 @@ from pyruntime.memory.cuda import driver, driver_library
 _WORDS, _ALIGNMENT = 16, 64
 # The driver's enumerators.
 _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 1, 0, 3, 3, 0
-_Sizes, _Box = ctypes.c_uint64 * 3, ctypes.c_uint32 * 3
+_Sizes, _Box = ctypes.c_uint64 * 4, ctypes.c_uint32 * 4
 _Room = ctypes.c_int64 * (_WORDS + _ALIGNMENT // 8)
-_EVERY_ELEMENT = _Box(1, 1, 1)
+_EVERY_ELEMENT = _Box(1, 1, 1, 1)
 
 
-def tensor_map(
-    array: Array, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
-) -> tuple[int, ...]:
-    """Three axes of 16-bit values, innermost first. `strides` are the outer two's, in bytes.
+class Axis(NamedTuple):
+    size: int
+    stride: int  # in bytes
+    box: int  # how much of it one copy takes
+
+
+def tensor_map(array: Array, *axes: Axis) -> tuple[int, ...]:
+    """The first axis is a slab's 64 values of 16 bits. `axes` are the other three, innermost first.
 
     It calls the driver through ctypes, because the bindings hide the result's bytes.
     """
+    sizes, strides, box = zip(*axes, strict=True)
     room = _Room()
     skipped = -ctypes.addressof(room) % _ALIGNMENT
     status = driver_library().cuTensorMapEncodeTiled(
-        *(ctypes.byref(room, skipped), _UINT16, 3, ctypes.c_void_p(array.data.ptr)),
-        *(_Sizes(*sizes), _Sizes(*strides), _Box(*box), _EVERY_ELEMENT),
+        *(ctypes.byref(room, skipped), _UINT16, 4, ctypes.c_void_p(array.data.ptr)),
+        *(_Sizes(64, *sizes), _Sizes(*strides), _Box(64, *box), _EVERY_ELEMENT),
         *(_NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS),
     )
     if status:

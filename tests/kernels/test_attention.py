@@ -102,6 +102,15 @@ def test_prefill_without_hoppers_instructions(portable, head_size, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("tokens", [40, 80, 160])
+def test_decode_in_blocks_of_every_size(tokens, head_size):
+    check_kernel(
+        make_contexts([(1500, 1), (tokens, tokens)], 16, 8, head_size, FLOAT16, is_prefill=False)
+    )
+
+
+@pytest.mark.gpu
 def test_decode_over_many_pages_in_more_tasks_than_blocks():
     check_kernel(make_contexts([(4500, 800)], 9, 3, 64, BFLOAT16, is_prefill=False))
 

@@ -18,6 +18,7 @@ from pyruntime.kernels import (
     attention,
     embed,
     linear,
+    linear_hopper,
     loader,
     log_probs,
     lora,
@@ -83,7 +84,7 @@ def all_specs(target):
         *log_probs.specs(),
         *merge.specs(FLOAT32, FLOAT32),
     ]
-    for dtype, head_sizes in ((BFLOAT16, (64, 128)), (FLOAT16, (16, 80, 128, 256))):
+    for dtype, head_sizes in ((BFLOAT16, (64, 128)), (FLOAT16, (16, 80, 128, 192, 256))):
         specs += kernel_specs(dtype) + merge.specs(dtype, dtype)
         for head_size in head_sizes:
             specs += attention.specs(dtype, head_size, target) + rotary.specs(dtype, head_size)
@@ -97,6 +98,8 @@ def all_specs(target):
             specs += rotary.specs(dtype, 128, Rotary(np.empty(turned)))
         for changes in ({}, offset, {"weight": np.empty((4096, 8), dtype)}, gated, head):
             specs += linear.specs(dataclasses.replace(plain, **changes), target)
+        wide = Linear(np.empty((28_672, 64), dtype), gated=dtype == BFLOAT16)
+        specs += linear_hopper.specs(wide, target)
     return set(specs)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pyruntime.backends.cuda import CudaBackend
-from pyruntime.dtypes import BFLOAT16, FLOAT32
-from pyruntime.kernels import linear, norm
+from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from pyruntime.kernels import linear, linear_hopper, loader, norm
 from pyruntime.kernels.arguments import Linear, Norm
 from pyruntime.memory.device import CudaDevice
 from pyruntime.reference import linear as twin
@@ -85,10 +85,10 @@ def test_twin_equals_torch(name):
     assert_close(twin.linear(x, layer), layer.scale * expected.numpy(), 1e-6)
 
 
-def check_cuda_linear(name, dtype, token_counts):
+def check_cuda_linear(name, dtype, token_counts, widths=(8, 584, 4104)):
     random, device = np.random.default_rng(0), CudaDevice()
     backend = CudaBackend(device, dtype, max_tokens=256)
-    for features in (8, 584, 4104)[: 3 if LAYERS[name]["rows"] < 1000 else 2]:
+    for features in widths[: 3 if LAYERS[name]["rows"] < 1000 else 2]:
         layer = make_layer(random, dtype, features, **LAYERS[name])
         with device.activate():
             gpu_layer = on_gpu(layer)
@@ -127,6 +127,36 @@ def test_every_tiling_on_a_few_blocks(monkeypatch, column, name, dtype):
     monkeypatch.setattr(linear, "_ROW_LIMITS", (0,) * column)
     monkeypatch.setattr(linear, "_choose_tiling", linear._choose_tiling.__wrapped__)
     check_cuda_linear(name, dtype, (1, 7, 9, 16, 30, 31, 64))
+
+
+@pytest.mark.gpu
+class TestHoppersKernel:
+    """It takes features in multiples of 64. Other GPUs run these through cuBLAS."""
+
+    @pytest.fixture(autouse=True)
+    def _even_for_few_tokens(self, monkeypatch):
+        monkeypatch.setattr(linear, "max_tokens", lambda layer: 0)
+
+    @pytest.mark.parametrize("name", LAYERS)
+    def test_every_layer(self, name):
+        check_cuda_linear(name, BFLOAT16, (1, 33, 63, 64, 65, 128), (64, 576, 4160))
+
+    @pytest.mark.parametrize("multiprocessors", [1, 2, 4])
+    @pytest.mark.parametrize("name", ["qkv", "gated"])
+    def test_large_tiles_on_a_few_blocks(self, monkeypatch, name, multiprocessors):
+        target = dataclasses.replace(loader.current_target(), multiprocessors=multiprocessors)
+        monkeypatch.setattr(linear_hopper, "current_target", lambda: target)
+        check_cuda_linear(name, FLOAT16, (33, 64) + (127,) * (name == "gated"), (192, 2368))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_hoppers_tilings_fit_for_any_layer(seed):
+    random = np.random.default_rng(seed)
+    for rows, features in 16 * np.exp(random.uniform(0, 9, (500, 2))).astype(int):
+        for tokens, gated in ((64, False), (64, True), (128, True)):
+            tiling = linear_hopper._choose_tiling(tokens, (rows, features), gated, 114 + 6 * seed)
+            assert tiling.shared_bytes <= 227 << 10 and tiling.stages >= 2
+            assert tiling.rows in range(0, 257, 16 if gated else 8)
 
 
 @pytest.mark.gpu
