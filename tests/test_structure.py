@@ -103,13 +103,14 @@ def test_plain_requests_pay_nothing_for_beams_or_adapters(tiny, monkeypatch):
     from pyruntime.decoding.batch import BatchDecoder
     from pyruntime.lora.banks import AdapterBanks
 
-    made, start = [], BatchDecoder.start
+    made, start = [], BatchDecoder.start_all
 
-    def noting_arrays(decoder, row, *rest):
-        start(decoder, row, *rest)
-        made.extend(array for array in decoder.state.requests[row] if array is not None)
+    def noting_arrays(decoder, starts):
+        start(decoder, starts)
+        for arrays in decoder.state.requests.values():
+            made.extend(array for array in arrays if array is not None)
 
-    monkeypatch.setattr(BatchDecoder, "start", noting_arrays)
+    monkeypatch.setattr(BatchDecoder, "start_all", noting_arrays)
     monkeypatch.setattr(BatchDecoder, "advance_beams", None)
     monkeypatch.setattr(AdapterBanks, "__init__", None)
     with LLM(tiny("llama")[0], "cpu") as llm:

@@ -15,11 +15,12 @@ from pyruntime.decoding.encoding import (
     encode_words,
 )
 from pyruntime.decoding.report import RowReport, StepReport
+from pyruntime.decoding.row_writes import write_rows
 from pyruntime.decoding.sampling import MAX_BEAM_WIDTH
 from pyruntime.decoding.settings import DecodeSettings
 from pyruntime.dtypes import Array
 from pyruntime.errors import InvalidArgument
-from pyruntime.kernels import advance_beams, scan_logits, select_tokens
+from pyruntime.kernels import advance_beams, pages, scan_logits, select_tokens
 from pyruntime.kernels.decoder_state import (
     CANDIDATE,
     HYPOTHESIS,
@@ -40,14 +41,14 @@ from pyruntime.reference import advance_beams as host_advance_beams
 from pyruntime.reference import scan_logits as host_scan_logits
 from pyruntime.reference import select_tokens as host_select_tokens
 
-__all__ = ["BatchDecoder", "Beam", "Draft", "RowReport", "StepReport", "kernel_specs"]
+__all__ = ["BatchDecoder", "Beam", "Draft", "RowReport", "Start", "StepReport", "kernel_specs"]
 
 _MAX_ROWS = 65535  # a grid's second dimension
 
 
 def kernel_specs(logits_dtype: np.dtype, with_beams: bool = True) -> list[KernelSpec]:
     dtype = np.dtype(logits_dtype)
-    specs = [*scan_logits.specs(dtype), *select_tokens.specs(dtype)]
+    specs = [*scan_logits.specs(dtype), *select_tokens.specs(dtype), pages.EDIT_TABLE]
     return specs + advance_beams.specs() if with_beams else specs
 
 
@@ -59,6 +60,16 @@ class Masks(NamedTuple):
 
 
 NO_MASKS = Masks()
+
+
+class Start(NamedTuple):
+    """A request and its first row. Tokens beyond the prompt resume a sampling request."""
+
+    row: int
+    tokens: Sequence[int]
+    prompt_length: int
+    settings: DecodeSettings
+    cum_log_prob: float = 0.0
 
 
 class BatchDecoder:
@@ -118,24 +129,22 @@ class BatchDecoder:
         settings: DecodeSettings,
         cum_log_prob: float = 0.0,
     ) -> None:
-        """Give a request its rows. Tokens beyond the prompt resume a sampling request."""
-        width, state, write = settings.beam_width, self.state, self._device.write
-        self.check_fits(prompt_length, settings)
-        if not 0 <= row <= len(self._widths) - width:
-            raise InvalidArgument(f"row: expected 0 to {len(self._widths) - width}, got {row}")
-        resumable = settings.max_new_tokens - 1 if width == 1 else 0
-        if not 0 <= len(tokens) - prompt_length <= resumable:
-            raise InvalidArgument(
-                f"tokens: expected {prompt_length} to {prompt_length + resumable}, "
-                f"got {len(tokens)}"
-            )
-        arrays = state.requests[row] = self._request_arrays(settings)
-        rows = encode_rows(row, len(tokens), prompt_length, cum_log_prob, settings, arrays)
-        write(state.rows[row : row + width], rows.view(np.int32))
-        sequence = np.array(tokens, np.int32)  # a view would stop the caller's array from growing
-        for beam in range(row, row + width):
-            write(state.ids[beam, : len(sequence)], sequence)
-        self._widths[row] = width
+        self.start_all([Start(row, tokens, prompt_length, settings, cum_log_prob)])
+
+    def start_all(self, starts: Sequence[Start]) -> None:
+        """Give each request its rows."""
+        row_writes, id_writes = [], []
+        for row, tokens, prompt_length, settings, cum_log_prob in starts:
+            self._check_start(row, len(tokens), prompt_length, settings)
+            self._widths[row] = settings.beam_width
+            arrays = self.state.requests[row] = self._request_arrays(settings)
+            rows = encode_rows(row, len(tokens), prompt_length, cum_log_prob, settings, arrays)
+            ids = np.array(tokens, np.int32)  # a view would stop the caller's array from growing
+            for beam, words in enumerate(rows.view(np.int32).reshape(len(rows), -1), row):
+                row_writes.append((beam, words))
+                id_writes.append((beam, ids))
+        write_rows(self._device, self.state.rows, row_writes)
+        write_rows(self._device, self.state.ids, id_writes)
 
     def release(self, row: int) -> None:
         """Free the arrays of the request that starts at `row`. No later step may serve it."""
@@ -210,6 +219,19 @@ class BatchDecoder:
         steps = int(rows[0]["length"] - rows[0]["prompt_length"])
         trail = download(self.state.requests[row].trail[:steps])()
         return best_beams(rows, hypotheses, records(trail, LINK))
+
+    def _check_start(
+        self, row: int, length: int, prompt_length: int, settings: DecodeSettings
+    ) -> None:
+        self.check_fits(prompt_length, settings)
+        width = settings.beam_width
+        if not 0 <= row <= len(self._widths) - width:
+            raise InvalidArgument(f"row: expected 0 to {len(self._widths) - width}, got {row}")
+        resumable = settings.max_new_tokens - 1 if width == 1 else 0
+        if not 0 <= length - prompt_length <= resumable:
+            raise InvalidArgument(
+                f"tokens: expected {prompt_length} to {prompt_length + resumable}, got {length}"
+            )
 
     def _request_arrays(self, settings: DecodeSettings) -> RequestArrays:
         device, width = self._device, settings.beam_width

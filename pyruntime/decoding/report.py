@@ -25,17 +25,28 @@ class RowReport(NamedTuple):
 
 
 class StepReport:
+    """Ask it only about rows that the step served."""
+
     def __init__(self, lines: np.ndarray) -> None:
-        self._integers = lines.T
-        self._floats = lines.view(np.float32).T
+        self._integers, self._floats = lines, lines.view(np.float32)
 
     def of(self, row: int) -> RowReport:
-        """The report of a row that the step served."""
-        integers, floats = self._integers[row].tolist(), self._floats[row].tolist()
+        integers, floats = self._integers[:, row].tolist(), self._floats[:, row].tolist()
         end = REPORT_TOKENS + 2 * integers[REPORT_COUNT]
         return RowReport(
             integers[REPORT_TOKENS:end:2],
             floats[REPORT_TOKENS + 1 : end : 2],
             floats[REPORT_CUM_LOG_PROB],
             FINISH_REASONS[integers[REPORT_FINISH]],
+        )
+
+    def are_running(self, rows: np.ndarray) -> np.ndarray:
+        return np.logical_not(self._integers[REPORT_FINISH][rows])
+
+    def first_tokens(self, rows: np.ndarray) -> tuple[list[int], list[float], list[float]]:
+        """For rows that each gained one: the tokens, their log probs and the cumulative ones."""
+        return (
+            self._integers[REPORT_TOKENS][rows].tolist(),
+            self._floats[REPORT_TOKENS + 1][rows].tolist(),
+            self._floats[REPORT_CUM_LOG_PROB][rows].tolist(),
         )

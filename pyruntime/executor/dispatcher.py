@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pyruntime.decoding.settings import FinishReason
 from pyruntime.errors import InvalidArgument, PyruntimeError, QueueFull
 from pyruntime.executor.limits import Limits
-from pyruntime.executor.messages import Commands, TokenEvent, WeightUpdate
+from pyruntime.executor.messages import Commands, StepEvents, TokenEvent, WeightUpdate
 from pyruntime.executor.receiver import Listener, Receiver, wake
 from pyruntime.lora.tasks import TaskCache
 from pyruntime.models.update import WeightSource
@@ -121,9 +121,12 @@ class Dispatcher:
             commands, self._commands = self._commands, Commands()
             return commands
 
-    def deliver(self, events: list[TokenEvent]) -> None:
+    def deliver(self, events: StepEvents) -> None:
         listeners: list[Listener] = []
-        for event in events:
+        for request_id, token, log_prob, cum_log_prob in zip(*events.plain, strict=True):
+            receiver, _ = self._in_flight[request_id]
+            listeners += receiver.receive_token(token, log_prob, cum_log_prob)
+        for event in events.others:
             if event.finish_reason is None:
                 receiver, _ = self._in_flight[event.request_id]
             else:
@@ -142,9 +145,8 @@ class Dispatcher:
     def fail_all(self, error: BaseException) -> None:
         reason = f"{LOOP_FAILURE}: {type(error).__name__}: {error}"
         self.close(reason)
-        self.deliver(
-            [TokenEvent(id_, [], [], 0, FinishReason.ERROR, reason) for id_ in self._in_flight]
-        )
+        ends = [TokenEvent(id_, [], [], 0, FinishReason.ERROR, reason) for id_ in self._in_flight]
+        self.deliver(StepEvents(others=ends))
 
     def _call(self, command: Callable[[int], None]) -> None:
         """Give a numbered command, and wait until it is confirmed."""

@@ -11,7 +11,7 @@ from pyruntime.decoding.batch import BatchDecoder, Draft, Masks
 from pyruntime.dtypes import FLOAT32, Array
 from pyruntime.executor.messages import ModelLogProbs, PromptScores
 from pyruntime.executor.packing import PackedStep, Sampled
-from pyruntime.executor.scheduler import Chunk
+from pyruntime.executor.plan import Chunk
 from pyruntime.kernels.arguments import Linear, VirtualTokens
 from pyruntime.layers.embedding import Embedding
 from pyruntime.memory.device import Device

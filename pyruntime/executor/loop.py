@@ -11,14 +11,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pyruntime.decoding.batch import Beam, RowReport
+from pyruntime.decoding.batch import Beam, StepReport
 from pyruntime.decoding.settings import FinishReason
 from pyruntime.errors import PyruntimeError
 from pyruntime.executor.extras import prompt_scores
 from pyruntime.executor.masks import MaskMaker
-from pyruntime.executor.messages import Channel, Commands, TokenEvent, WeightUpdate
+from pyruntime.executor.messages import (
+    Channel,
+    Commands,
+    PlainTokens,
+    StepEvents,
+    TokenEvent,
+    WeightUpdate,
+)
+from pyruntime.executor.plan import Chunk, Decodes, StepPlan
 from pyruntime.executor.runner import QueuedStep, Runner
-from pyruntime.executor.scheduler import Chunk, Scheduler, StepPlan
+from pyruntime.executor.scheduler import Scheduler
 from pyruntime.executor.sequence import Sequence
 from pyruntime.executor.statistics import Counters
 
@@ -43,7 +51,7 @@ class StepLoop:
         self._leads = self._group.shard.rank == 0
         self._sequences: dict[int, Sequence] = {}
         self._queued: QueuedStep | None = None
-        self._events: list[TokenEvent] = []
+        self._events = StepEvents()
         self._updates: deque[WeightUpdate] = deque()
         self._is_held_up = False
         self._checksum = 0  # of every token so far, by which ranks know that they agree
@@ -68,14 +76,15 @@ class StepLoop:
         while self._updates and not self._scheduler.uses_weights():
             self._update_weights(self._updates.popleft())
         step = self._scheduler.plan()
-        self._is_held_up = step.is_held_up and not step.chunks
-        queued = self._launch(step) if step.chunks else None
+        self._is_held_up = step.is_held_up and not step.num_sequences
+        queued = self._launch(step) if step.num_sequences else None
         self._counters.host_seconds += time.perf_counter() - started
         self._collect()
+        self._send_events()
         self._queued = queued
         if queued and queued.blocks_planning:
             self._collect()
-        self._send_events()
+            self._send_events()
         return not commands.close
 
     def _receive(self) -> Commands:
@@ -144,7 +153,7 @@ class StepLoop:
     def _await_masks(self, step: StepPlan, chunks: list[Chunk]) -> dict[int, np.ndarray]:
         """They need the tokens of the step before. A late one delays only its own sequence."""
         paused = time.perf_counter()
-        patience = _MASK_PATIENCE if len(chunks) < len(step.chunks) else 10 * _MASK_PATIENCE
+        patience = _MASK_PATIENCE if len(chunks) < step.num_sequences else 10 * _MASK_PATIENCE
         self._collect()
         chunks, made = [chunk for chunk in chunks if not chunk.sequence.finished], {}
         if self._leads:
@@ -167,9 +176,9 @@ class StepLoop:
         """A request fails if it ran out of memory alone. Others are tried again one at a time."""
         self._scheduler.undo(step)
         self._collect()
-        sequences = [chunk.sequence for chunk in step.chunks if not chunk.sequence.finished]
-        if len(step.chunks) == 1 and sequences:
-            self._fail(sequences[0], f"{_NO_MEMORY}: {cause}")
+        sequences = {chunk.sequence for chunk in step.all_chunks() if not chunk.sequence.finished}
+        if step.num_sequences == 1 and sequences:
+            self._fail(sequences.pop(), f"{_NO_MEMORY}: {cause}")
         else:
             self._scheduler.retry_alone(sequences)
 
@@ -188,6 +197,7 @@ class StepLoop:
         self._finish(sequence, FinishReason.ERROR)
 
     def _collect(self) -> None:
+        """Wait for the queued step, and record it. Send its events before collecting another."""
         queued, self._queued = self._queued, None
         if queued is None:
             return
@@ -195,15 +205,30 @@ class StepLoop:
         started = time.perf_counter()
         if queued.sampled and self._counters.first_token_time is None:
             self._counters.first_token_time = started
-        for chunk in queued.sampled:
-            chunk.sequence.in_flight -= 1
+        ending = self._record_plain(queued.decodes, report) if len(queued.decodes.rows) else []
+        for chunk in ending + queued.sampled:
             if not chunk.sequence.finished:
-                self._guarded(chunk.sequence, self._record, chunk, report.of(chunk.row), queued)
+                self._guarded(chunk.sequence, self._record, chunk, report, queued)
         self._counters.host_seconds += time.perf_counter() - started
 
-    def _record(self, chunk: Chunk, result: RowReport, queued: QueuedStep) -> None:
+    def _record_plain(self, decodes: Decodes, report: StepReport) -> list[Chunk]:
+        """Take the tokens of those that go on. Returns the rest, which end."""
+        goes_on = report.are_running(decodes.rows)
+        goes_on &= np.array([not sequence.finished for sequence in decodes.sequences], bool)
+        sequences = decodes.sequences[goes_on].tolist()
+        tokens, log_probs, cum_log_probs = report.first_tokens(decodes.rows[goes_on])
+        for sequence, token, cum_log_prob in zip(sequences, tokens, cum_log_probs, strict=True):
+            sequence.tokens.append(token)
+            sequence.cum_log_prob = cum_log_prob
+        self._checksum = hash((self._checksum, *tokens))
+        self._counters.generated_tokens += len(tokens)
+        request_ids = [sequence.job.request_id for sequence in sequences]
+        self._events.plain = PlainTokens(request_ids, tokens, log_probs, cum_log_probs)
+        return decodes.as_chunks(~goes_on)
+
+    def _record(self, chunk: Chunk, report: StepReport, queued: QueuedStep) -> None:
         logits, top = queued.logits.get(chunk.row), queued.model_log_probs.get(chunk.row)
-        sequence, (tokens, log_probs, cum_log_prob, reason) = chunk.sequence, result
+        sequence, (tokens, log_probs, cum_log_prob, reason) = chunk.sequence, report.of(chunk.row)
         if sequence.error or reason is FinishReason.ERROR:
             hint = ": the other options may ban all that the grammar allows"
             self._fail(sequence, sequence.error or _NO_TOKEN + hint * bool(sequence.job.grammar))
@@ -266,10 +291,10 @@ class StepLoop:
             self._scheduler.remove(sequence)
             del self._sequences[event.request_id]
             self._counters.finished_requests += 1
-        self._events.append(event)
+        self._events.others.append(event)
 
     def _send_events(self) -> None:
-        events, self._events = self._events, []
+        events, self._events = self._events, StepEvents()
         if events and self._leads:
             started = time.perf_counter()
             self._channel.deliver(events)

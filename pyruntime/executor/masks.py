@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pyruntime.decoding.grammar import GrammarCompiler, MaskRequest
-from pyruntime.executor.scheduler import Chunk
+from pyruntime.executor.plan import Chunk
 from pyruntime.executor.sequence import Sequence
 
 # int32 [1 + drafts, words], with a bit for each allowed token; or the reason that there is none.

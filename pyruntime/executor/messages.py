@@ -3,8 +3,9 @@
 Both are plain data that can be pickled, so a process boundary can stand between the two sides.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -70,13 +71,41 @@ class TokenEvent(NamedTuple):
     started_at: float | None = None
 
 
+class PlainTokens(NamedTuple):
+    """As columns, the events that hold one token and nothing else, which most do."""
+
+    request_ids: Sequence[int] = ()
+    tokens: Sequence[int] = ()
+    log_probs: Sequence[float] = ()
+    cum_log_probs: Sequence[float] = ()
+
+
+@dataclass(slots=True)
+class StepEvents:
+    """What one step did for all requests. For each, a plain token comes before other events."""
+
+    plain: PlainTokens = PlainTokens()
+    others: list[TokenEvent] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.plain.tokens) + len(self.others)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Bare tuples pickle several times faster than named ones."""
+        return _from_tuples, (tuple(self.plain), list(map(tuple, self.others)))
+
+
+def _from_tuples(plain: tuple[Any, ...], others: list[tuple[Any, ...]]) -> StepEvents:
+    return StepEvents(PlainTokens._make(plain), list(map(TokenEvent._make, others)))
+
+
 class Channel(Protocol):
     """The step loop's view of its callers."""
 
     def take(self, wait: bool) -> Commands: ...
 
-    def deliver(self, events: list[TokenEvent]) -> None:
-        """One step's events. This must be quick, and must not fail."""
+    def deliver(self, events: StepEvents) -> None:
+        """This must be quick, and must not fail."""
 
     def confirm(self, number: int) -> None:
         """That warm-up or update of the weights has been done."""

@@ -1,9 +1,12 @@
-"""Lays a step's chunks out as one flat batch of tokens."""
+"""Lays a step out as one flat batch of tokens."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from pyruntime.executor.scheduler import Chunk
+import numpy as np
+
+from pyruntime.executor.plan import Chunk, StepPlan
 
 
 class Sampled(NamedTuple):
@@ -15,34 +18,36 @@ class Sampled(NamedTuple):
 
 @dataclass
 class PackedStep:
-    """Decode tokens come first, and then the runs of prompts and drafts."""
+    """Decode tokens come first, led by the steady batch's. Runs of prompts and drafts follow."""
 
     chunks: list[Chunk]
     first_tokens: list[int]  # of each chunk
-    rows: list[int]
-    positions: list[int]
-    adapter_slots: list[int]
+    rows: np.ndarray  # [tokens], like the next two
+    positions: np.ndarray
+    adapter_slots: np.ndarray
+    num_steady: int
     num_decodes: int
 
     @classmethod
-    def of(cls, chunks: list[Chunk]) -> Self:
-        decodes = [chunk for chunk in chunks if chunk.count == 1 and not chunk.drafts]
-        runs = [chunk for chunk in chunks if chunk.count > 1 or chunk.drafts]
-        packed = cls(decodes + runs, [], [], [], [], sum(chunk.beams for chunk in decodes))
-        for chunk in packed.chunks:
-            count = chunk.count + len(chunk.drafts or ())
-            packed.first_tokens.append(len(packed.rows))
-            if chunk.beams > 1:
-                packed.rows += range(chunk.row, chunk.row + chunk.beams)
-                packed.positions += [chunk.start] * chunk.beams
-            else:
-                packed.rows += [chunk.row] * count
-                packed.positions += range(chunk.start, chunk.start + count)
-            packed.adapter_slots += [chunk.sequence.adapter_slot] * (count * chunk.beams)
-        return packed
+    def of(cls, step: StepPlan) -> Self:
+        singles = [chunk for chunk in step.chunks if chunk.count == 1 and not chunk.drafts]
+        chunks = singles + [chunk for chunk in step.chunks if chunk.count > 1 or chunk.drafts]
+        sizes = [chunk.count * chunk.beams + len(chunk.drafts or ()) for chunk in chunks]
+        _, rows, positions, slots = step.decodes
+        steady = len(rows)
+        if chunks:
+            both = ((rows, positions, slots), _token_columns(chunks, sizes))
+            rows, positions, slots = np.concatenate(both, axis=1)
+        *firsts, _ = itertools.accumulate(sizes, initial=steady)
+        num_decodes = steady + sum(sizes[: len(singles)])
+        return cls(chunks, firsts, rows, positions, slots, steady, num_decodes)
+
+    @property
+    def uses_adapters(self) -> bool:
+        return bool((self.adapter_slots >= 0).any())
 
     def sampled_tokens(self) -> list[Sampled]:
-        """The tokens whose logits are wanted: a chunk's last, each beam's, and every draft."""
+        """The chunks' tokens whose logits are wanted: the last, each beam's, and every draft."""
         sampled = []
         for chunk, first in zip(self.chunks, self.first_tokens, strict=True):
             if chunk.samples:
@@ -51,3 +56,15 @@ class PackedStep:
                     Sampled(chunk, range(last, last + chunk.beams + len(chunk.drafts or ())))
                 )
         return sampled
+
+
+def _token_columns(chunks: list[Chunk], sizes: list[int]) -> tuple[np.ndarray, ...]:
+    """Each token's row, position and adapter slot. Beams count up rows, and runs positions."""
+    firsts = itertools.accumulate(sizes, initial=0)
+    lines = [
+        (first, chunk.row, chunk.start, chunk.sequence.adapter_slot, chunk.beams > 1)
+        for chunk, first in zip(chunks, firsts, strict=False)
+    ]
+    first, row, start, slot, is_beam = np.array(lines, np.int32).T.repeat(sizes, axis=1)
+    offset = np.arange(len(first)) - first
+    return row + offset * is_beam, start + offset * (1 - is_beam), slot

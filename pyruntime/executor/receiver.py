@@ -56,6 +56,14 @@ class Receiver:
         self.listeners: list[Listener] = []  # of every event
         self._end_listeners: list[Listener] = []
 
+    def receive_token(self, token: int, log_prob: float, cum_log_prob: float) -> list[Listener]:
+        """`receive` for a plain token, which is never a request's first or last."""
+        self.log_probs.append(log_prob)
+        self.tokens.append(token)
+        if self.events is not None:
+            self.events.append(TokenEvent(self.request_id, [token], [log_prob], cum_log_prob))
+        return self.listeners
+
     def receive(self, event: TokenEvent) -> list[Listener]:
         """Returns those to wake."""
         if self.first_token_at is None and (event.tokens or event.beams):

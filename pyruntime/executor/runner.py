@@ -10,13 +10,13 @@ import numpy as np
 from pyruntime.backends.base import Backend, Replay
 from pyruntime.checkpoints.loading import overwrite_weights
 from pyruntime.checkpoints.weights import loaded_arrays, on_rank
-from pyruntime.decoding.batch import NO_MASKS, BatchDecoder, Masks, StepReport, kernel_specs
+from pyruntime.decoding.batch import NO_MASKS, BatchDecoder, Masks, Start, StepReport, kernel_specs
 from pyruntime.dtypes import FLOAT32, Array
 from pyruntime.executor import extras
 from pyruntime.executor.limits import Limits
 from pyruntime.executor.messages import ModelLogProbs
 from pyruntime.executor.packing import PackedStep, Sampled
-from pyruntime.executor.scheduler import Chunk, StepPlan
+from pyruntime.executor.plan import Chunk, Decodes, StepPlan
 from pyruntime.executor.statistics import Counters
 from pyruntime.kernels import log_probs, lora, pages
 from pyruntime.kernels.arguments import VirtualTokens
@@ -32,7 +32,7 @@ from pyruntime.requests.job import JobLimits
 
 
 class Forwarded(NamedTuple):
-    sampled: list[Sampled]  # with their rows of the logits
+    sampled: list[Sampled]  # with their rows of the logits, which follow the steady batch's
     logits: Array
     decoder_rows: Array  # for each of those rows; -1 if it is not to be decoded with the rest
 
@@ -40,6 +40,7 @@ class Forwarded(NamedTuple):
 class QueuedStep(NamedTuple):
     """Calling `report` waits for it."""
 
+    decodes: Decodes
     sampled: list[Chunk]
     report: Callable[[], StepReport]
     logits: dict[int, Download]  # by row, for requests that return them
@@ -83,7 +84,7 @@ class Runner:
     def forward(self, step: StepPlan) -> Forwarded:
         """Queue the model, up to the logits."""
         self._write_changes(step)
-        packed = PackedStep.of(step.chunks)
+        packed = PackedStep.of(step)
         run = self._run_graph if self._fits_graph(packed) else self._run_eagerly
         forwarded = run(packed, packed.sampled_tokens())
         self._counters.computed_tokens += len(packed.rows)
@@ -92,14 +93,16 @@ class Runner:
     def sample(
         self, step: StepPlan, forwarded: Forwarded, grammar_masks: Mapping[int, np.ndarray] | None
     ) -> QueuedStep:
-        """Queue the decoder. With masks, which are by row, chunks may have dropped out since."""
-        (sampled, logits, decoder_rows), masks = forwarded, NO_MASKS
+        """Queue the decoder. With masks, which are by row, some may have dropped out since."""
+        (sampled, logits, decoder_rows), decodes, masks = forwarded, step.decodes, NO_MASKS
         if grammar_masks is not None:
             staying = [s for s in sampled if s.chunk.samples and not s.chunk.sequence.finished]
-            if len(staying) < len(sampled):
-                self._device.write(decoder_rows, np.array(_decoder_rows(len(logits), staying)))
+            has_ended = np.array([sequence.finished for sequence in decodes.sequences], bool)
+            if len(staying) < len(sampled) or has_ended.any():
+                steady_rows = np.where(has_ended, -1, decodes.rows)
+                self._device.write(decoder_rows, _decoder_rows(len(logits), steady_rows, staying))
             sampled, masks = staying, self._upload_masks(len(logits), staying, grammar_masks)
-        if sampled:
+        if sampled or len(decodes.rows):
             self.decoder.sample(logits, decoder_rows, masks)
         if step.forks:
             self.decoder.advance_beams(decoder_rows)
@@ -121,7 +124,7 @@ class Runner:
             self._cache.fork_beams(self.decoder.parents, fork)
         blocks = bool(separate) or any(chunk.sequence.job.prompt_lookup for chunk, _ in special)
         chunks = [chunk for chunk, _ in sampled]
-        return QueuedStep(chunks, self.decoder.report(), downloads, top, blocks)
+        return QueuedStep(decodes, chunks, self.decoder.report(), downloads, top, blocks)
 
     def update_weights(self, source: WeightSource) -> None:
         """Overwrite them in place, so that the graphs stay valid."""
@@ -142,8 +145,9 @@ class Runner:
             ]
         )
         for size in {*self.backend.warm_up_sizes(), *self._graph_sizes}:
+            unused, zeros = np.full(size, -1, np.int32), np.zeros(size, np.int32)
             for decodes in (0, size):
-                padding = PackedStep([], [], [-1] * size, [0] * size, [-1] * size, decodes)
+                padding = PackedStep([], [], unused, zeros, unused, 0, decodes)
                 (self._run_graph if size in self._graph_sizes else self._run_eagerly)(padding, [])
         self._device.synchronize()
 
@@ -153,15 +157,16 @@ class Runner:
         return AdapterBanks(self.backend, targets, self._limits.max_adapters)
 
     def _write_changes(self, step: StepPlan) -> None:
+        starts = []
         for sequence in step.admitted:
             if sequence.row < 0:  # it has been preempted again
                 continue
-            job = sequence.job
+            job, row, tokens = sequence.job, sequence.row, sequence.tokens
             if job.adapter:
                 self._adapters.load(sequence.adapter_slot, job.adapter)
-            self.decoder.start(
-                sequence.row, sequence.tokens, len(job.prompt), job.settings, sequence.cum_log_prob
-            )
+            starts.append(Start(row, tokens, len(job.prompt), job.settings, sequence.cum_log_prob))
+        if starts:
+            self.decoder.start_all(starts)
         if step.table_edits:
             self._cache.edit_tables(step.table_edits)
         for chunk in step.chunks:
@@ -178,8 +183,7 @@ class Runner:
     def _run_graph(self, packed: PackedStep, sampled: list[Sampled]) -> Forwarded:
         size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, len(packed.rows))]
         self._write_indices(size, packed, sampled, [])
-        with_lora = max(packed.adapter_slots) >= 0
-        has_runs = packed.num_decodes < len(packed.rows)
+        has_runs, with_lora = packed.num_decodes < len(packed.rows), packed.uses_adapters
         key = (size, has_runs, len(self._adapters.in_use) if with_lora else 0)
         if key in self._graphs:
             replay, logits, decoder_rows = self._graphs[key]
@@ -201,7 +205,7 @@ class Runner:
 
     def _run_eagerly(self, packed: PackedStep, sampled: list[Sampled]) -> Forwarded:
         backend, model, gathered = self.backend, self.model, []
-        tokens: list[int] = []
+        tokens = list(range(packed.num_steady))
         for chunk, span in sampled:
             gathered.append(Sampled(chunk, range(len(tokens), len(tokens) + len(span))))
             tokens += span
@@ -209,7 +213,7 @@ class Runner:
         self._write_indices(size, packed, gathered, tokens)
         indices = self._view_indices(size)
         virtuals = extras.virtual_tokens(self._device, model.embedding, packed, size)
-        has_runs, with_lora = packed.num_decodes < size, max(packed.adapter_slots) >= 0
+        has_runs, with_lora = packed.num_decodes < size, packed.uses_adapters
         with backend.scratch():
             hidden = model.forward(self._step_maker(indices, has_runs, with_lora, virtuals)())
             extras.read_prompt_logits(backend, model.head, packed, hidden, self._logits)
@@ -221,15 +225,14 @@ class Runner:
     def _write_indices(
         self, size: int, packed: PackedStep, logits_rows: list[Sampled], tokens: list[int]
     ) -> None:
-        padding = size - len(packed.rows)
-        indices = _Indices(
-            packed.rows + [-1] * padding,
-            packed.positions + [0] * padding,
-            packed.adapter_slots + [-1] * padding,
-            _decoder_rows(size, logits_rows),
-            tokens + [0] * (size - len(tokens)),
-        )
-        self._device.write(self._indices[: len(indices) * size], np.array(indices, np.int32))
+        count, values = len(packed.rows), np.zeros((len(_Indices._fields), size), np.int32)
+        indices = _Indices(*values)
+        indices.rows[:count], indices.rows[count:] = packed.rows, -1
+        indices.positions[:count] = packed.positions
+        indices.adapter_slots[:count], indices.adapter_slots[count:] = packed.adapter_slots, -1
+        indices.decoder_rows[:] = _decoder_rows(size, packed.rows[: packed.num_steady], logits_rows)
+        indices.sampled_tokens[: len(tokens)] = tokens
+        self._device.write(self._indices[: values.size], values)
 
     def _upload_masks(
         self, size: int, sampled: list[Sampled], masks: Mapping[int, np.ndarray]
@@ -259,9 +262,11 @@ class Runner:
         )
 
 
-def _decoder_rows(size: int, sampled: list[Sampled]) -> list[int]:
-    rows = [-1] * size
+def _decoder_rows(size: int, steady_rows: np.ndarray, sampled: list[Sampled]) -> np.ndarray:
+    rows = np.full(size, -1, np.int32)
+    rows[: len(steady_rows)] = steady_rows
     for chunk, span in sampled:
         if not (chunk.sequence.has_extras and extras.is_sampled_separately(chunk)):
-            rows[span.start : span.stop] = range(chunk.row, chunk.row + len(span))
+            for row, logits_row in enumerate(span, chunk.row):
+                rows[logits_row] = row
     return rows

@@ -12,7 +12,7 @@ from pyruntime.requests.job import Job
 
 
 class Sequence(CachedSequence):
-    """Always: computed <= length, and length = the known tokens + in_flight (without beams)."""
+    """Always: computed <= length. Without beams, length counts known tokens and those under way."""
 
     # Only the requests that have a use for these set them.
     adapter_slot = -1
@@ -29,12 +29,14 @@ class Sequence(CachedSequence):
         super().__init__(job.prompt, settings.max_new_tokens, settings.beam_width, _variant(job))
         self.job, self.weights_version = job, weights_version
         self.cached_tokens, self.started_at = 0, 0.0  # as it was first admitted
-        self.in_flight = 0  # queued steps whose token the host has not seen
+        self.is_steady = False  # whether it is in the `SteadyBatch`
         self.cum_log_prob = 0.0
         self.finished = False
         self.has_drafts = bool(job.draft_tokens or job.prompt_lookup)
         returns_more = job.return_generation_logits or job.top_log_probs > 0
         self.has_extras = self.has_drafts or returns_more or job.callback is not None
+        # Whether, after its prompt, a step owes it nothing but one token.
+        self.is_plain = not (self.has_extras or job.grammar or self.width > 1)
 
     @property
     def is_searching(self) -> bool:

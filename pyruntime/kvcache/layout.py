@@ -20,9 +20,9 @@ from pyruntime.layers.step import CacheSpec
 _MOST_PADDING = 1 / 8  # of the memory, spent to have fewer tables
 
 
-def count_on_rank(begin: int, end: int, rank: int, ranks: int) -> int:
-    """How many of a context's pages `begin` to `end` lie on `rank`: page n lies on n % ranks."""
-    return len(range(begin + (rank - begin) % ranks, end, ranks))
+def on_rank(begin: int, end: int, rank: int, ranks: int) -> range:
+    """Those of a context's pages `begin` to `end` that lie on `rank`: page n lies on n % ranks."""
+    return range(begin + (rank - begin) % ranks, end, ranks)
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,20 @@ class CacheGroup:
         """The oldest page, besides the sinks, that the token at `position` sees."""
         return max(position - self.window.size + self.window.sinks + 1, 0) // PAGE_SIZE
 
+    def first_blind_to(self, page: int) -> int:
+        """The first position whose window has left `page`."""
+        return (page + 1) * PAGE_SIZE + self.window.size - self.window.sinks - 1
+
+    def visible_pages(self, end: int) -> tuple[range, range]:
+        """The sinks and the recent pages that the first token of page `end` sees before it."""
+        first = self.first_visible(end * PAGE_SIZE)
+        return range(min(self.sink_pages, first)), range(first, end)
+
     def visible_at_once(self, begin: int, end: int, rank: int, ranks: int) -> int:
         """The most of `rank`'s pages from `begin` to `end` that one token sees."""
         recent = ceil_div(self.window.size - self.window.sinks - 1, PAGE_SIZE) + 1
-        sinks = count_on_rank(begin, self.sink_pages, rank, ranks)
-        return min(count_on_rank(begin, end, rank, ranks), sinks + ceil_div(recent, ranks))
+        sinks = len(on_rank(begin, self.sink_pages, rank, ranks))
+        return min(len(on_rank(begin, end, rank, ranks)), sinks + ceil_div(recent, ranks))
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 Every rank keeps the books of all ranks, so that they all take the same decisions.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterator
 
 from pyruntime.dtypes import ceil_div
 from pyruntime.kernels.arguments import PAGE_SIZE, UNLIMITED, BeamFork
-from pyruntime.kvcache.layout import CacheLayout, count_on_rank
+from pyruntime.kvcache.layout import CacheLayout, on_rank
 from pyruntime.kvcache.pool import FramePool
 from pyruntime.kvcache.sequence import CachedSequence, GroupPages
 
@@ -29,9 +30,10 @@ class PageManager:
         sequence.published = sequence.end_page = reused
         digests = sequence.prefix_digests(reused)
         for index, group in enumerate(self._groups):
-            pages = GroupPages(group.first_visible(sequence.computed))
-            for number in (*range(min(group.sink_pages, pages.first)), *range(pages.first, reused)):
-                pages.by_number[number] = [self._pool(number).share((index, digests[number]))]
+            pages = GroupPages(group.first_visible(sequence.computed), [{} for _ in self.pools])
+            for rank, numbers in self._visible(index, reused):
+                found = self.pools[rank].share(_prefixes(index, digests, numbers))
+                pages.shared[rank].update(zip(numbers, found, strict=True))
             sequence.pages.append(pages)
 
         if any(self._frames_wanted(sequence, r) > p.available for r, p in enumerate(self.pools)):
@@ -46,7 +48,8 @@ class PageManager:
                     ]
                     for rank, pool in enumerate(self.pools)
                 ]
-            self._enter(sequence, index, pages.by_number)
+            for span in group.visible_pages(reused):
+                self._enter(sequence, index, span.start, span.stop)
         return True
 
     def grow(self, sequence: CachedSequence, end: int) -> int:
@@ -58,22 +61,29 @@ class PageManager:
     def extend(self, sequence: CachedSequence, end: int) -> int:
         """Find pages for the positions up to `end`; return how far they reach."""
         begin, frames_a_page = sequence.end_page, self.layout.num_tables
-        groups = list(zip(self._groups, sequence.pages, strict=True))
         for number in range(begin, ceil_div(end, PAGE_SIZE)):
-            pool = self._pool(number)
+            rank = number % self._ranks
             if _is_for_each_beam(sequence, number):
-                for _, pages in groups:
-                    reserved = pages.reserved[number % self._ranks]
-                    pages.by_number[number] = [reserved.pop() for _ in range(sequence.width)]
-            elif pool.available >= frames_a_page:
-                for group, pages in groups:
-                    pages.by_number[number] = [pool.allocate(len(group.tables))]
+                for pages in sequence.pages:
+                    reserved = pages.reserved[rank]
+                    pages.of_beams[number] = [reserved.pop() for _ in range(sequence.width)]
+            elif (pool := self.pools[rank]).available >= frames_a_page:
+                for index, pages in enumerate(sequence.pages):
+                    pages.shared[rank][number] = pool.allocate(len(self._groups[index].tables))
             else:
                 break
             sequence.end_page += 1
-        for index in range(len(groups)):
-            self._enter(sequence, index, range(begin, sequence.end_page))
+        for index in range(len(self._groups)):
+            self._enter(sequence, index, begin, sequence.end_page)
         return min(end, sequence.end_page * PAGE_SIZE)
+
+    def next_change(self, sequence: CachedSequence) -> int:
+        """The first position for which `grow` has a page to find or to free."""
+        position = sequence.end_page * PAGE_SIZE
+        for index in self._sliding:
+            oldest = sequence.pages[index].first
+            position = min(position, self._groups[index].first_blind_to(oldest))
+        return position
 
     def publish(self, sequence: CachedSequence) -> None:
         """Offer its full pages. Even a request of the same step may read them: keys come first."""
@@ -82,8 +92,9 @@ class PageManager:
             digests = sequence.prefix_digests(full)
             for index, pages in enumerate(sequence.pages):
                 for number in range(sequence.published, full):
-                    if held := pages.by_number.get(number):
-                        self._pool(number).publish(held[0], (index, digests[number]))
+                    rank = number % self._ranks
+                    if page := pages.shared[rank].get(number):
+                        self.pools[rank].publish(page, (index, digests[number]))
             sequence.published = full
 
     def retract(self, sequence: CachedSequence, start: int) -> None:
@@ -91,20 +102,18 @@ class PageManager:
         sequence.computed = start
         for pages in sequence.pages:
             for number in range(start // PAGE_SIZE, sequence.published):
-                if held := pages.by_number.get(number):
-                    self._pool(number).unpublish(held[0])
+                rank = number % self._ranks
+                if page := pages.shared[rank].get(number):
+                    self.pools[rank].unpublish(page)
 
     def release(self, sequence: CachedSequence) -> None:
         """Work already queued may still use the pages: any new use is queued behind it."""
-        # A prefix is useless without its start, so its end is the first to be evicted.
         for pages in sequence.pages:
-            for rank, pool in enumerate(self.pools):
-                pool.release(
-                    page
-                    for number, held in reversed(pages.by_number.items())
-                    if number % self._ranks == rank
-                    for page in held
-                )
+            for pool, shared in zip(self.pools, pages.shared, strict=True):
+                # A prefix is useless without its start, so its end is the first to be evicted.
+                pool.release(reversed(shared.values()))
+            for number, held in pages.of_beams.items():
+                self.pools[number % self._ranks].release(held)
             for pool, reserved in zip(self.pools, pages.reserved, strict=False):
                 pool.release(reserved)
         sequence.pages, sequence.computed = [], 0
@@ -113,7 +122,7 @@ class PageManager:
         """What its beams inherit, in each table, after the step that has just been planned."""
         open_page, filled = divmod(sequence.computed, PAGE_SIZE)
         first, end = (
-            count_on_rank(0, number, self._rank, self._ranks)
+            len(on_rank(0, number, self._rank, self._ranks))
             for number in (sequence.prompt_length // PAGE_SIZE, open_page)
         )
         is_here = open_page % self._ranks == self._rank
@@ -124,8 +133,14 @@ class PageManager:
         edits, self._edits = self._edits, {}
         return edits
 
-    def _pool(self, number: int) -> FramePool:
-        return self.pools[number % self._ranks]
+    def _visible(self, index: int, end: int) -> list[tuple[int, range]]:
+        """A group's `visible_pages`, as runs of numbers, each with the rank that it lies on."""
+        return [
+            (rank, on_rank(span.start, span.stop, rank, self._ranks))
+            for span in self._groups[index].visible_pages(end)
+            if span
+            for rank in range(self._ranks)
+        ]
 
     def _count_cached(self, sequence: CachedSequence, most: int) -> int:
         """The longest prefix, in pages, that every group can resume from."""
@@ -139,11 +154,10 @@ class PageManager:
 
     def _resumable(self, index: int, digests: list[bytes], most: int) -> int:
         """`most` if the group has all pages that the next token sees, or else a bound below it."""
-        group = self._groups[index]
-        sinks = range(min(group.sink_pages, most))
-        for number in (*sinks, *range(group.first_visible(most * PAGE_SIZE), most)):
-            if not self._pool(number).knows((index, digests[number])):
-                return number
+        for rank, numbers in self._visible(index, most):
+            known = self.pools[rank].count_known(_prefixes(index, digests, numbers))
+            if known < len(numbers):
+                most = min(most, numbers[known])
         return most
 
     def _frames_wanted(self, sequence: CachedSequence, rank: int) -> int:
@@ -151,9 +165,9 @@ class PageManager:
         end, wanted = ceil_div(sequence.length, PAGE_SIZE), 0
         if sequence.width > 1:
             end = sequence.prompt_length // PAGE_SIZE
-        uncached = count_on_rank(sequence.end_page, end, rank, self._ranks)
+        uncached = len(on_rank(sequence.end_page, end, rank, self._ranks))
         for index, (group, pages) in enumerate(zip(self._groups, sequence.pages, strict=True)):
-            held = sum(number % self._ranks == rank for number in pages.by_number)
+            held = len(pages.shared[rank])
             new = min(group.visible_at_once(0, end, rank, self._ranks) - held, uncached)
             wanted += len(group.tables) * (new + self._reserve(sequence, index, rank))
         return wanted
@@ -168,24 +182,28 @@ class PageManager:
         group, pages = self._groups[index], sequence.pages[index]
         begin, pages.first = pages.first, group.first_visible(sequence.computed)
         for number in range(max(begin, group.sink_pages), pages.first):
-            held = pages.by_number.pop(number)
+            rank = number % self._ranks
             if _is_for_each_beam(sequence, number):
-                pages.reserved[number % self._ranks] += held
+                pages.reserved[rank] += pages.of_beams.pop(number)
             else:
-                self._pool(number).release(held)
+                self.pools[rank].release([pages.shared[rank].pop(number)])
 
-    def _enter(self, sequence: CachedSequence, index: int, numbers: Iterable[int]) -> None:
-        by_number, width, ranks = (
-            sequence.pages[index].by_number,
-            self.layout.table_width,
-            self._ranks,
-        )
-        own = [(n // ranks, by_number[n]) for n in numbers if n % ranks == self._rank]
-        for frame, table in enumerate(self._groups[index].tables):
-            for beam in range(sequence.width):
-                row_start = (table * self._rows + sequence.row + beam) * width
-                for entry, held in own:
-                    self._edits[row_start + entry] = held[beam % len(held)][frame]
+    def _enter(self, sequence: CachedSequence, index: int, begin: int, end: int) -> None:
+        """Put this rank's part of a group's pages `begin` to `end` into its tables."""
+        if not (numbers := on_rank(begin, end, self._rank, self._ranks)):
+            return
+        shared, of_beams = sequence.pages[index].shared[self._rank], sequence.pages[index].of_beams
+        for beam in range(sequence.width):
+            pages = [shared.get(number) or of_beams[number][beam] for number in numbers]
+            for frame, table in enumerate(self._groups[index].tables):
+                row = table * self._rows + sequence.row + beam
+                first = row * self.layout.table_width + numbers.start // self._ranks
+                for entry, page in enumerate(pages, first):
+                    self._edits[entry] = page[frame]
+
+
+def _prefixes(index: int, digests: list[bytes], numbers: range) -> Iterator[tuple[int, bytes]]:
+    return zip(itertools.repeat(index), digests[numbers.start : numbers.stop : numbers.step])
 
 
 def _is_for_each_beam(sequence: CachedSequence, number: int) -> bool:

@@ -1,5 +1,6 @@
 """One rank's frames: who uses them, and which of them hold a known prefix."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
@@ -49,16 +50,21 @@ class FramePool:
             self._blank += page
         self._by_prefix, self._prefix_of, self._idle = {}, {}, OrderedDict()
 
-    def knows(self, prefix: Hashable) -> bool:
-        return prefix in self._by_prefix
+    def count_known(self, prefixes: Iterable[Hashable]) -> int:
+        """How many come before the first that has no page."""
+        return sum(itertools.takewhile(bool, map(self._by_prefix.__contains__, prefixes)))
 
-    def share(self, prefix: Hashable) -> Page:
-        page = self._by_prefix[prefix]
-        if page in self._idle:
-            del self._idle[page]
-            self.available -= len(page)
-        self._users[page] = self._users.get(page, 0) + 1
-        return page
+    def share(self, prefixes: Iterable[Hashable]) -> list[Page]:
+        """The pages of known prefixes, each with one more user."""
+        pages = list(map(self._by_prefix.__getitem__, prefixes))
+        for page in pages:
+            if page in self._users:
+                self._users[page] += 1
+            else:
+                del self._idle[page]
+                self._users[page] = 1
+                self.available -= len(page)
+        return pages
 
     def _take_frame(self) -> int:
         if not self._blank:

@@ -13,8 +13,8 @@ class GroupPages:
     """What one sequence has in one cache group."""
 
     first: int  # the oldest page that it still has, besides the sinks
-    # By the page's number in the context: one that all beams share, or one for each beam.
-    by_number: dict[int, list[Page]] = field(default_factory=dict)
+    shared: list[dict[int, Page]]  # by all its beams: on each rank, by the number in the context
+    of_beams: dict[int, list[Page]] = field(default_factory=dict)  # past a search's prompt
     reserved: list[list[Page]] = field(default_factory=list)  # for its beams, on each rank
 
 

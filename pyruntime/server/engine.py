@@ -16,7 +16,7 @@ from typing import Any
 
 from pyruntime.errors import PyruntimeError
 from pyruntime.executor.executor import UnthreadedExecutor, connect
-from pyruntime.executor.messages import Commands, TokenEvent
+from pyruntime.executor.messages import Commands, StepEvents
 from pyruntime.frontend.client import open_tokenizer
 from pyruntime.frontend.structure import AnswerStructure
 from pyruntime.lora.adapter import Adapter
@@ -95,8 +95,8 @@ class PipeChannel:
             elif not waits:
                 return merged
 
-    def deliver(self, events: list[TokenEvent]) -> None:
-        self._pipe.send(list(map(tuple, events)))
+    def deliver(self, events: StepEvents) -> None:
+        self._pipe.send(events)
 
     def confirm(self, number: int) -> None:
         self._pipe.send(Warm())

@@ -13,7 +13,7 @@ from typing import Any
 from pyruntime.errors import PyruntimeError
 from pyruntime.executor.dispatcher import Dispatcher
 from pyruntime.executor.limits import Limits, LimitSettings
-from pyruntime.executor.messages import Commands, TokenEvent
+from pyruntime.executor.messages import Commands, StepEvents
 from pyruntime.executor.receiver import Receiver
 from pyruntime.executor.statistics import Statistics
 from pyruntime.lora.adapter import Adapter
@@ -85,8 +85,8 @@ class EngineLink(asyncio.Protocol):
 
     def _handle(self, message: Any) -> None:
         match message:
-            case list():
-                self.dispatcher.deliver(list(map(TokenEvent._make, message)))
+            case StepEvents():
+                self.dispatcher.deliver(message)
             case Statistics():
                 self.statistics = message
             case Loaded() if not self.loaded.done():

@@ -15,6 +15,8 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRINTABLE, 0x100))
 _BYTE_ALPHABET = frozenset(map(chr, _BYTE_OF))
+# For `translate`, which reads a list fastest. What is outside the alphabet ends up outside Latin-1.
+_TO_LATIN_1 = [_BYTE_OF.get(code, 0x100) for code in range(max(_BYTE_OF) + 1)]
 
 ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\N{REPLACEMENT CHARACTER}")
 
@@ -40,10 +42,9 @@ class Pieces(dict[int, bytes]):
     def joined(self, token_ids: Sequence[int]) -> bytes:
         """The bytes of many tokens. Where it can, it spares each the cost of its first use."""
         if self._byte_level and len(token_ids) > 1 and self._added.isdisjoint(token_ids):
-            with contextlib.suppress(OverflowError):  # a negative id
+            with contextlib.suppress(OverflowError, UnicodeEncodeError):  # negative, or not bytes
                 spelling = "".join(filter(None, map(self._vocabulary.id_to_token, token_ids)))
-                if _BYTE_ALPHABET.issuperset(spelling):
-                    return spelling.translate(_BYTE_OF).encode("latin-1")
+                return spelling.translate(_TO_LATIN_1).encode("latin-1")
         return b"".join(map(self.__getitem__, token_ids))
 
     def text(self, token_ids: Iterable[int]) -> str:
@@ -70,7 +71,7 @@ class Pieces(dict[int, bytes]):
         if token is None:
             return b""
         if self._byte_level and _BYTE_ALPHABET.issuperset(token):
-            spelt = token.translate(_BYTE_OF).encode("latin-1")
+            spelt = token.translate(_TO_LATIN_1).encode("latin-1")
             is_plain = token_id in self._added and self._is_plain_text(token_id, spelt)
             return token.encode() if is_plain else spelt
         if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):

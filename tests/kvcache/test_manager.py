@@ -42,18 +42,20 @@ def run_under_shortage(seed, config):
     def contents(sequence, group, number, end):
         """Each frame of a page, and the context and the layers that it stands for."""
         context = sequence.tokens[: min(end, (number + 1) * PAGE_SIZE)]
-        page = sequence.pages[group].by_number[number][0]
+        held = sequence.pages[group]
+        page = held.shared[number % ranks].get(number) or held.of_beams[number][0]
         tables = layout.groups[group].tables
         return {(number % ranks, f): (t, context) for f, t in zip(page, tables, strict=True)}
 
     while scheduler.waiting or scheduler.running:
         step = scheduler.plan()
-        assert step.chunks and all(sequence.row >= 0 for sequence in step.admitted)
-        for chunk, group in itertools.product(step.chunks, range(len(layout.groups))):
+        chunks = step.all_chunks()
+        assert chunks and all(sequence.row >= 0 for sequence in step.admitted)
+        for chunk, group in itertools.product(chunks, range(len(layout.groups))):
             end = chunk.start + chunk.count
             for number in range(chunk.start // PAGE_SIZE, (end - 1) // PAGE_SIZE + 1):
                 stored.update(contents(chunk.sequence, group, number, end))
-        for chunk in step.chunks:
+        for chunk in chunks:
             sequence, end = chunk.sequence, chunk.start + chunk.count
             for index, group in enumerate(layout.groups):
                 size, sinks = group.window.size, group.window.sinks
@@ -62,9 +64,8 @@ def run_under_shortage(seed, config):
                     expected = contents(sequence, index, number, end)
                     assert {place: stored[place] for place in expected} == expected
             if chunk.samples:
-                sequence.in_flight -= 1
                 sequence.tokens.extend([int(random.integers(2))] * (sequence.width == 1))
-            if sequence.length == sequence.max_length:
+            if chunk.samples and end + 1 == sequence.max_length:
                 scheduler.remove(sequence)
     assert all(pool.available == pool.size for pool in pages.pools)
     return counters

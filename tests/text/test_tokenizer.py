@@ -105,6 +105,15 @@ def test_an_added_word_is_decoded_as_it_is_written(folder, word, repeated_in_voc
     assert tokenizer.decode(ids) == text
 
 
+@pytest.mark.parametrize("word", ["a b", "a\xad", "\u0144", "猫"])
+def test_a_token_outside_the_byte_alphabet_is_its_own_text(folder, word):
+    content = json.loads((folder / "tokenizer.json").read_text())
+    content["model"]["vocab"][word] = tiny.TOKENIZER_SIZE
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.decode([*tokenizer.encode("é ü"), tiny.TOKENIZER_SIZE]) == f"é ü{word}"
+
+
 def test_an_added_letter_that_names_a_byte_stays_that_byte(folder):
     stored = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     stored.add_tokens(["ç"])  # the first byte of 猫
