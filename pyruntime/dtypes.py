@@ -11,6 +11,8 @@ Array: TypeAlias = Any
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)  # 2 ** (byte - 127)
 
 
 def dtype_name(dtype: Any) -> str:

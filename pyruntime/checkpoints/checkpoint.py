@@ -35,6 +35,10 @@ class Checkpoint:
             cause = f"; {_NO_GGUF}" if self._is_gguf() else ""
             raise InvalidArgument(f"model: {path_or_hub_id} has no config.json{cause}")
         self.config = read_json(self.folder / "config.json")
+        if not self.config.get("quantization_config") and (
+            modelopt := read_json(self.folder / "hf_quant_config.json")
+        ):  # its older releases wrote only this file
+            self.config["quantization_config"] = {"quant_method": "modelopt", **modelopt}
         self.generation_config = read_json(self.folder / "generation_config.json")
 
     def open_tensors(self, is_wanted: Callable[[str], bool]) -> dict[str, StoredTensor] | None:

@@ -11,6 +11,7 @@ from pyruntime.errors import InvalidArgument, PyruntimeError
 _DESCRIPTION = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 ALIGNMENT = 256  # bytes between the starts of arrays; TensorRT asks this of its inputs
 _NOISE_LENGTH = 1_048_583  # a prime, so that no two rows of a matrix begin at the same place
-_NOISE_DEVIATION = 0.02
+NOISE_DEVIATION = 0.02
 
 
 def weight_bytes(tree: object, dtype: np.dtype) -> int:
@@ -68,7 +68,7 @@ def random_weights(tree: T, device: Device, dtype: np.dtype) -> T:
     The device fills each array from one small block of normal noise, starting at its own offset.
     """
     normal = np.random.default_rng(0).standard_normal(_NOISE_LENGTH, np.float32)
-    noise = device.upload((_NOISE_DEVIATION * normal).astype(dtype))
+    noise = device.upload((NOISE_DEVIATION * normal).astype(dtype))
     arrays = _allocate(find_all(tree, Weight), device, dtype)
     for weight, array in arrays.items():
         if array.ndim == 1 and weight.parts[0].name.endswith(".weight"):  # a norm's gain

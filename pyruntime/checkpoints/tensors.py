@@ -12,13 +12,22 @@ import safetensors
 from numpy.lib.array_utils import byte_bounds
 
 from pyruntime.checkpoints.files import Settings, exists, read_json
-from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
+from pyruntime.dtypes import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Array
 from pyruntime.errors import InvalidArgument
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+FLOAT_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+QUANTIZED_HINT = "quantised tensors are read only in linear layers, and with a quantization_config"
+
+_PACKED_TYPES = {
+    "F8_E4M3": E4M3,
+    "F8_E8M0": E8M0,
+    "U8": np.dtype(np.uint8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+}
 _SAMPLES = 8  # runs of elements that stand for a tensor
 _SAMPLE_LENGTH = 16
 _PIECE_LENGTH = 1 << 21
@@ -34,28 +43,33 @@ class StoredTensor:
 
     @property
     def dtype(self) -> np.dtype:
-        if self.type_code not in _DTYPES:
+        if self.type_code not in FLOAT_TYPES:
             raise InvalidArgument(
                 f"tensor {self.name}: expected F32, F16 or BF16, got {self.type_code}; "
-                "quantised checkpoints are not supported"
+                f"{QUANTIZED_HINT}"
             )
-        return _DTYPES[self.type_code]
+        return FLOAT_TYPES[self.type_code]
 
     def view(self) -> np.ndarray:
         """The values, which are read from the file when they are touched."""
-        size = math.prod(self.shape)
-        return np.frombuffer(self.mapping, self.dtype, size, self.offset).reshape(self.shape)
+        _ = self.dtype  # refuses all but floats
+        return self.raw()
+
+    def raw(self) -> np.ndarray:
+        """As `view`, but also of the types that quantised layers are stored in."""
+        dtype, size = _PACKED_TYPES.get(self.type_code) or self.dtype, math.prod(self.shape)
+        return np.frombuffer(self.mapping, dtype, size, self.offset).reshape(self.shape)
 
     def release(self, piece: np.ndarray) -> None:
         """Take the pages under a piece of `view()` out of this process's memory."""
-        origin = self.view().ctypes.data - self.offset
+        origin = self.raw().ctypes.data - self.offset
         start, stop = (address - origin for address in byte_bounds(piece))
         start -= start % mmap.PAGESIZE
         self.mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def sample(self) -> bytes:
         """A few values from evenly spread places, the first and the last among them."""
-        values = self.view().reshape(-1)
+        values = self.raw().reshape(-1)
         starts = np.linspace(0, max(0, values.size - _SAMPLE_LENGTH), _SAMPLES, dtype=np.int64)
         sample = b"".join(values[start : start + _SAMPLE_LENGTH].tobytes() for start in starts)
         self.release(values)
@@ -68,8 +82,9 @@ class StoredTensor:
         if other.shape != self.shape:
             return False
         pairs = zip(self._pieces(), other._pieces(), strict=True)
-        if other.dtype == self.dtype:  # NumPy compares its own types fastest
-            return all(np.array_equal(a.view("u2"), b.view("u2")) for a, b in pairs)
+        if other.type_code == self.type_code:  # NumPy compares its own types fastest
+            bits = f"u{self.raw().itemsize}"
+            return all(np.array_equal(a.view(bits), b.view(bits)) for a, b in pairs)
         dtype = self.dtype if rounding else FLOAT32
         return all(np.array_equal(a.astype(dtype), b.astype(dtype)) for a, b in pairs)
 
@@ -78,7 +93,7 @@ class StoredTensor:
 
     def _pieces(self) -> Iterator[np.ndarray]:
         """The values in runs, each of which leaves this process's memory once it has been read."""
-        values = self.view().reshape(-1)
+        values = self.raw().reshape(-1)
         for start in range(0, values.size, _PIECE_LENGTH):
             yield (piece := values[start : start + _PIECE_LENGTH])
             self.release(piece)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from pyruntime.backends.choice import BACKENDS, DTYPES
+from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
 from pyruntime.decoding.sampling import OPTIONS as SAMPLING_OPTIONS
 from pyruntime.executor.limits import Limits
 from pyruntime.frontend.options import DEFAULT_NEW_TOKENS
@@ -48,6 +49,10 @@ def _number(kind: type, text: str) -> dict[str, Any]:
 _SETTINGS: dict[str, dict[str, Any]] = {
     "backend": {"choices": BACKENDS, "help": "default: cuda, or cpu without a GPU"},
     "dtype": {"choices": ("auto", *DTYPES), "help": "default: the checkpoint's, where it can be"},
+    "quantization": {
+        "choices": tuple(ON_LOAD_SCHEMES),
+        "help": "quantise a 16-bit checkpoint as it loads (cpu back end only)",
+    },
     "device": _number(int, "the GPU's index"),
     "revision": {"help": "a branch, tag or commit on the hub"},
     "max_batch_size": _number(int, f"requests that run at once ({Limits.max_batch_size})"),

@@ -57,6 +57,7 @@ class Executor:
         revision: str | None = None,
         world: WorldConfig | None = None,
         random_weights: bool = False,
+        quantization: str | None = None,
         **limits: Unpack[LimitSettings],
     ) -> None:
         self._group = group = create_group(world)
@@ -65,7 +66,9 @@ class Executor:
             choice = ModelChoice(
                 backend, dtype, device, world, flag(random_weights, "random_weights")
             )
-            stored = StoredModel(path_or_hub_id, revision, sizes.max_sequence_length)
+            stored = StoredModel(
+                path_or_hub_id, revision, sizes.max_sequence_length, quantization, choice.check
+            )
         model, self._backend, job_limits = load_model(stored, choice, sizes, group)
         self.backend: str = self._backend.name
         self.dtype: np.dtype = self._backend.dtype

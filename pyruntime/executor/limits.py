@@ -39,6 +39,7 @@ class Settings(LimitSettings, total=False):
     revision: str | None
     world: WorldConfig | None
     random_weights: bool
+    quantization: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ from typing import Any
 from pyruntime.backends.base import Backend
 from pyruntime.backends.choice import create_backend, resolve_name
 from pyruntime.checkpoints.loading import load_weights, random_weights, weight_bytes
+from pyruntime.checkpoints.quantized.config import ON_LOAD
+from pyruntime.checkpoints.quantized.loading import load_packed
 from pyruntime.checkpoints.weights import on_rank
 from pyruntime.checks import whole_number
 from pyruntime.decoding.batch import BatchDecoder, kernel_specs
@@ -37,6 +39,21 @@ class ModelChoice:
     world: WorldConfig | None
     random_weights: bool
 
+    def check(self, architecture: Architecture) -> None:
+        """Refuse what config.json alone shows that this back end cannot run."""
+        quantization = architecture.quantization
+        if quantization is None or (name := resolve_name(self.backend, quiet=True)) == "cpu":
+            return
+        if quantization.method == ON_LOAD:
+            raise InvalidArgument(
+                f"quantization: quantised weights run only on the cpu back end, not on {name}; "
+                "choose that back end, or leave the setting out"
+            )
+        raise InvalidArgument(
+            f"model: a quantised checkpoint ({quantization.method}) runs only on the cpu back "
+            f"end, not on {name}; choose that back end, or use the 16-bit original"
+        )
+
 
 def load_model(
     stored: StoredModel, choice: ModelChoice, limits: Limits, group: Group
@@ -62,6 +79,8 @@ def load_model(
             least_cache = limits.kv_cache_bytes or cache.num_tables * cache.frame_bytes
             _require_memory(backend, weight_bytes(declared, dtype) + scratch + runner + least_cache)
             backend.reserve_scratch(scratch)
+            sources = stored.packed_sources(choice.random_weights)
+            declared = load_packed(declared, sources, device, dtype)
             if choice.random_weights:
                 model = random_weights(declared, device, dtype)
             else:

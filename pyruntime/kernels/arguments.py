@@ -34,7 +34,7 @@ class Linear:
     act(gate) * up, half as wide.
     """
 
-    weight: Array  # [rows, in_features]
+    weight: Array  # [rows, in_features], or one of the layouts of packed.py
     bias: Array | None = None  # [rows]
     norm: Norm | None = None
     activation: Activation | None = None

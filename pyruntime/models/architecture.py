@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pyruntime.checkpoints.files import Settings
+from pyruntime.checkpoints.quantized.config import CONFIG_KEYS, Quantization, read_quantization
 from pyruntime.checkpoints.weights import find_all
 from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from pyruntime.errors import InvalidArgument
 from pyruntime.layers.lora_targets import LoraTarget
 from pyruntime.layers.model import Model
 from pyruntime.layers.rotary import RotaryTable
@@ -28,7 +28,6 @@ _UNUSED = (
     r"(.*\.)?(rotary_emb\.|(\w*inv_freq|freqs_cis|(cos|sin)_cached)$)",  # rotary buffers
     r".*\.(k|v|q|kv|prob)_scale$",  # the scales of a quantised cache
 )
-_QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ class Architecture:
     context: int  # the default of max_sequence_length
     longest_context: int  # its limit
     end_ids: tuple[int, ...]
-    dtype: np.dtype  # of the stored weights
+    dtype: np.dtype  # of the stored weights that are not quantised
+    quantization: Quantization | None
 
     @functools.cached_property
     def model(self) -> Model:
@@ -78,7 +78,8 @@ def read_architecture(
     aliases = {usual: own for usual, own in family.aliases.items() if usual not in values}
     spellings = {**family.spellings, **aliases}
     settings = Config({**family.defaults, **values}, spellings, max_sequence_length)
-    _refuse_unsupported(settings)
+    settings.require("is_causal", True)
+    settings.require("per_layer_config", {})
 
     model, vocab_size = family.declare(settings), settings.sizes.vocabulary
     tables, positions = find_all(model, RotaryTable), settings.max_positions
@@ -93,6 +94,7 @@ def read_architecture(
         longest_context=min((table.longest_context for table in tables), default=positions),
         end_ids=_read_end_ids(generation, vocab_size) or _read_end_ids(settings, vocab_size),
         dtype=_DTYPES.get(str(settings.get("dtype", settings.get("torch_dtype"))), FLOAT32),
+        quantization=read_quantization(settings),
     )
 
 
@@ -100,24 +102,13 @@ def _text_side(wrapper: Multimodal, outer: Settings) -> tuple[Family, dict[str, 
     text, known = Settings(outer.section("text_config"), outer.source), wrapper.text_families
     family = known[text.choice("model_type", known, next(iter(known)))]
     tied = wrapper.tied_by_default or text.flag("tie_word_embeddings")
-    shared = ("eos_token_id", "dtype", "torch_dtype", *_QUANTISATION_KEYS)
+    shared = ("eos_token_id", "dtype", "torch_dtype", *CONFIG_KEYS)
     values = {
         **text.values,
         **{key: outer.get(key) for key in shared if outer.get(key) is not None},
         "tie_word_embeddings": outer.flag("tie_word_embeddings", tied),
     }
     return replace(family, prefix=wrapper.prefix, unused=family.unused + wrapper.towers), values
-
-
-def _refuse_unsupported(settings: Settings) -> None:
-    for key in _QUANTISATION_KEYS:
-        if settings.get(key):
-            raise InvalidArgument(
-                f"config.json has a {key}: quantised checkpoints are not supported; "
-                "use the float32, float16 or bfloat16 original"
-            )
-    settings.require("is_causal", True)
-    settings.require("per_layer_config", {})
 
 
 def _read_end_ids(settings: Settings, vocab_size: int) -> tuple[int, ...]:

@@ -40,9 +40,14 @@ def as_source(given: Any, gpu: int | None) -> WeightSource:
 
 def read_update(source: WeightSource, architecture: Architecture, length: int) -> dict[str, Tensor]:
     """The new tensors by their declared names. `length` is the model's max_sequence_length."""
+    if architecture.quantization:
+        raise InvalidArgument(
+            "update_weights: the weights of a quantised model cannot be replaced; load the new "
+            "checkpoint instead, or run the model unquantised"
+        )
     if isinstance(source, Mapping):
         return _from_mapping(source, architecture)
-    stored = StoredModel(source, max_sequence_length=length)
+    stored = StoredModel(source, max_sequence_length=length, check=_refuse_quantized)
     new, model = stored.architecture, architecture.untied_model
     parts = {part.name: part for part in parts_of(architecture.model)}
     if new.tied and not architecture.tied:
@@ -69,6 +74,14 @@ def check_range(tensors: Mapping[str, Tensor], dtype: np.dtype) -> None:
                 raise InvalidArgument(
                     f"weights: {tensor.name} holds NaN, or values too large for {dtype}"
                 )
+
+
+def _refuse_quantized(new: Architecture) -> None:
+    if new.quantization:
+        raise InvalidArgument(
+            f"weights: expected a 16-bit or float32 checkpoint, got a quantised one "
+            f"({new.quantization.method}); load it as a model of its own"
+        )
 
 
 def _from_mapping(arrays: Mapping[str, Array], architecture: Architecture) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyruntime.kernels.arguments import Linear
 from pyruntime.reference.norm import normalize
+from pyruntime.reference.packed import multiply
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float32])
 _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
@@ -29,7 +30,7 @@ def linear(
 ) -> np.ndarray:
     if layer.norm:
         x = normalize(x, layer.norm)
-    values = _wide(x) @ _wide(layer.weight).T
+    values = multiply(_wide(x), layer.weight)
     for addend in (layer.bias, delta):
         if addend is not None:
             values += _wide(addend)

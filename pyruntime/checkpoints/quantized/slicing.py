@@ -1,0 +1,54 @@
+"""Cuts packed matrices for ranks, and joins fused projections. No weight changes its value."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pyruntime.checkpoints.quantized import nibbles
+from pyruntime.dtypes import Array
+from pyruntime.kernels.packed import Fp8Matrix, PackedMatrix
+
+
+def arrays_of(matrix: PackedMatrix) -> dict[str, Array]:
+    """Its arrays by their fields' names. The first axis of each is the matrix's rows."""
+    return {name: value for name, value in vars(matrix).items() if hasattr(value, "nbytes")}
+
+
+def layout_of(matrix: PackedMatrix) -> Hashable:
+    """Matrices of one width can be joined if this is the same."""
+    if isinstance(matrix, Fp8Matrix):
+        return matrix.group_size
+    return matrix.group_size, matrix.decoder, matrix.scales.dtype, matrix.zeros is None
+
+
+def join(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
+    """The rows of each in turn, in new arrays."""
+    fields = [arrays_of(matrix) for matrix in matrices]
+    joined: dict[str, Any] = {
+        name: np.concatenate([each[name] for each in fields]) for name in fields[0]
+    }
+    return dataclasses.replace(matrices[0], **joined)
+
+
+def select(matrix: PackedMatrix, rows: range, columns: range) -> PackedMatrix:
+    """If the columns start inside a group, the result has smaller groups, which repeat scales."""
+    fields: dict[str, Any] = {
+        name: array[rows.start : rows.stop] for name, array in arrays_of(matrix).items()
+    }
+    start, stop, size = columns.start, columns.stop, matrix.group_size
+    is_one_group = start // size == (stop - 1) // size
+    fields["group_size"] = len(columns) if columns and is_one_group else math.gcd(size, start)
+    groups = np.arange(start, stop, fields["group_size"]) // size
+    for name in fields.keys() & {"scales", "zeros"}:
+        fields[name] = fields[name][:, groups]
+    if isinstance(matrix, Fp8Matrix):
+        fields["codes"] = fields["codes"][:, start:stop]
+    else:
+        pairs = fields["codes"][:, start // 2 : (stop + 1) // 2]
+        if start % 2:
+            pairs = nibbles.pack(nibbles.unpack(pairs)[:, 1 : 1 + len(columns)])
+        fields |= {"codes": pairs, "columns": len(columns)}
+    return dataclasses.replace(matrix, **fields)
