@@ -118,9 +118,8 @@ class StoredModel:
         self.architecture = dataclasses.replace(self.architecture, tied=tied, dtype=dtype)
 
     def _check_unread(self, stored: dict[str, StoredTensor]) -> None:
-        read = {
-            part.name for part in parts_of(self.architecture.untied_model)
-        } - self._packed.keys()
+        declared = {part.name for part in parts_of(self.architecture.untied_model)}
+        read = declared - self._packed.keys()
         for source in self._packed.values():
             read.update(self.architecture.short_name(tensor.name) for tensor in source.tensors)
         # A running layer, or another running module: "layers.3.", "norm.".

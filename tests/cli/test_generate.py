@@ -197,7 +197,7 @@ def test_a_bad_flag_gives_one_line(generate, flags):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quanti"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
 def test_an_unsupported_model_gives_one_line(generate, folder, tmp_path, change, cause):

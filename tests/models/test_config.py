@@ -141,7 +141,7 @@ def test_end_ids(in_config, in_generation, expected):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor.*got nothing"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "one set of rotary"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 3}, "num_key_value_heads: expected a divisor"),
@@ -249,5 +249,5 @@ def test_an_unknown_model_type_is_refused_with_the_known_ones():
 def test_a_wrapper_passes_on_its_end_tokens_and_its_quantisation():
     config = {"model_type": "gemma3", "text_config": {}, "eos_token_id": [1, 106]}
     assert read_architecture(config).end_ids == (1, 106)
-    with pytest.raises(InvalidArgument, match="quantised"):
-        read_architecture(config | {"quantization_config": {"quant_method": "fp8"}})
+    quantized = read_architecture(config | {"quantization_config": {"quant_method": "fp8"}})
+    assert quantized.quantization.method == "fp8"

@@ -60,8 +60,8 @@ def read_quantization(config: Settings) -> Quantization | None:
     if key is None:
         return None
     settings = _inner(config, key)
-    is_old_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = settings.get("quant_method", "bitsandbytes" if is_old_bitsandbytes else None)
+    implied = (method for flag, method in _IMPLIED_METHODS.items() if settings.get(flag))
+    method = settings.get("quant_method", next(implied, None))
     if not isinstance(method, str):
         refuse(settings.source, "a format with no quant_method, such as MLX's,")
     if method.lower() not in _METHODS:
@@ -96,7 +96,8 @@ def _fp8(settings: Settings) -> Quantization:
 def _compressed_tensors(settings: Settings) -> Quantization:
     if settings.get("transform_config"):
         refuse(settings.source, "a transform_config (rotated weights)")
-    if settings.get("sparsity_config"):
+    sparsity = settings.section("sparsity_config")
+    if sparsity and sparsity.get("format") != "dense":  # which stores its zeros like any weight
         refuse(settings.source, "a sparsity_config")
     groups, schemes = _inner(settings, "config_groups"), []
     for name in groups.values:
@@ -191,6 +192,12 @@ _METHODS: dict[str, Callable[[Settings], Quantization]] = {
     "modelopt": _modelopt,
     "awq": _awq,
     "gptq": _gptq,
+}
+# Keys by which older files, with no quant_method, are known.
+_IMPLIED_METHODS = {
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "quant_algo": "modelopt",
 }
 _COMPRESSED_FORMATS = (
     "float-quantized",

@@ -130,9 +130,9 @@ def _awq(linear: StoredLinear) -> Read:
 
 
 def _gptq(linear: StoredLinear) -> Read:
-    rows, columns, schemes = linear.rows, linear.columns, linear.schemes("int4")
+    rows, columns = linear.rows, linear.columns
     codes = linear.take("qweight", ["I32"], (ceil_div(columns, 8), rows))
-    blocks = [scheme.block for scheme in schemes]
+    blocks = [scheme.block for scheme in linear.schemes("int4")]
     scales, block = linear.take_scales("scales", FLOAT_TYPES, blocks, transposed=True)
     zeros = linear.take("qzeros", ["I32"], (linear.grid(block)[1], ceil_div(rows, 8)))
     if linear.type_of("g_idx"):
@@ -141,14 +141,20 @@ def _gptq(linear: StoredLinear) -> Read:
             refuse(f"tensor {groups.name}", "act-order")
 
     def read() -> FourBitMatrix:
-        points = None  # symmetric files are often labelled with the wrong version
-        if not all(scheme.symmetric for scheme in schemes):
-            points = nibbles.unpack(zeros.raw()).T[:rows]
-            if linear.quantization.method == "gptq":  # version 1 stores zero - 1, so 0 as 15
-                points = (points + 1) & 15
+        points = _gptq_zeros(linear, zeros.raw())
         return _four_bit(linear, "integer", codes.raw().T, scales.raw().T, block[1], zeros=points)
 
     return read
+
+
+def _gptq_zeros(linear: StoredLinear, words: np.ndarray) -> np.ndarray | None:
+    stored = nibbles.unpack(words).T[: linear.rows]
+    if any(scheme.symmetric for scheme in linear.schemes("int4")) and np.ptp(stored) == 0:
+        return None  # symmetric files are often labelled with the wrong version
+    if linear.quantization.method == "gptq_v2":
+        return stored
+    # Version 1 stores zero - 1. Writers subtract from whole words, so a 0 borrows from the next.
+    return nibbles.unpack(words + np.int32(0x1111_1111)).T[: linear.rows]
 
 
 def _four_bit(

@@ -1,0 +1,1 @@
+"""Makes the quantised checkpoints of the tests. It uses nothing of pyruntime."""

@@ -1,0 +1,69 @@
+"""The checkpoints of scripts/make-quantized-fixtures, and ways to change and run them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from pyruntime import Executor
+from pyruntime.checkpoints.quantized.loading import load_packed
+from pyruntime.dtypes import FLOAT32
+from pyruntime.memory.device import HostDevice
+from pyruntime.models.stored_model import StoredModel
+from tests.generating import SMALL, respond
+
+WRITTEN = Path(__file__).parent / "written"
+FORMATS = sorted(folder.name for folder in WRITTEN.iterdir())
+TOKENS = list(range(32))  # the prompt of each logits.npy
+GATE, UP, DOWN = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))
+
+
+def read_tensors(folder):
+    return {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+
+
+def changed_copy(source, target, tensors=None, **settings):
+    """A copy with other tensors and another quantization_config. None removes either."""
+
+    def merge(old, new):
+        return {key: value for key, value in (old | new).items() if value is not None}
+
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    save_file(merge(read_tensors(source), tensors or {}), target / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = merge(config.get("quantization_config", {}), settings)
+    (target / "config.json").write_text(json.dumps(config))
+    return target
+
+
+def save_as_fp8(source, target):
+    """Saves a model's block matrices in FP8, and apart as the floats that those stand for."""
+    packed, floats = {}, {}
+    for name, weight in read_tensors(source).items():
+        if name.endswith("_proj.weight") and "vis" not in name:
+            scale = weight.abs().max() / 448
+            packed[name] = (weight / scale).to(torch.float8_e4m3fn)
+            packed[f"{name}_scale_inv"], floats[name] = scale, packed[name].float() * scale
+    changed_copy(source, target / "floats", floats)
+    config = target / "floats/config.json"
+    config.write_text((source / "config.json").read_text())
+    return changed_copy(source, target / "fp8", packed, quant_method="fp8"), target / "floats"
+
+
+def packed_model(folder, quantization=None, random=False):
+    """The model with its quantised matrices loaded, and its other weights still declared."""
+    stored = StoredModel(folder, quantization=quantization)
+    sources = stored.packed_sources(random)
+    return load_packed(stored.architecture.model, sources, HostDevice(), FLOAT32)
+
+
+def logits_of(folder, prompt=TOKENS, **settings):
+    with Executor(folder, "cpu", **SMALL, **settings) as executor:
+        return respond(executor, prompt, 1, return_context_logits=True).context_logits
+
+
+def expected_logits(name):
+    return np.load(WRITTEN / name / "logits.npy")
