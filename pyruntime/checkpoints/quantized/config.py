@@ -221,10 +221,11 @@ def _group(settings: Settings) -> Block:
 
 
 def _block(settings: Settings, key: str) -> Block:
-    match settings.get(key):
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return rows, columns
-    settings.refuse(key, "the rows and columns of a block")
+    block = settings.get(key)
+    is_pair = isinstance(block, list) and len(block) == 2
+    if not is_pair or not all(type(size) is int and size > 0 for size in block):
+        settings.refuse(key, "the rows and columns of a block")
+    return block[0], block[1]
 
 
 def _names(settings: Settings, key: str) -> tuple[str, ...]:
