@@ -48,8 +48,8 @@ class Backend:
         """Record `step`, which has run before, without running it."""
         return step
 
-    def graph_sizes(self, max_rows: int) -> Sequence[int]:
-        """The ascending token counts for which whole steps are captured."""
+    def graph_sizes(self, max_rows: int, has_runs: bool) -> Sequence[int]:
+        """The ascending token counts for which whole steps are captured, with prompts or without."""
         return range(1, max_rows + 1)
 
     def padded(self, tokens: int) -> int:

@@ -49,8 +49,11 @@ class CudaBackend(GpuBackend):
         self._cublas.multiply(x, layer.weight, product)
         return fused.epilogue(product, layer, residual, delta, out)
 
-    def graph_sizes(self, max_rows: int) -> Sequence[int]:
-        sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_rows, 32)]
+    def graph_sizes(self, max_rows: int, has_runs: bool) -> Sequence[int]:
+        if has_runs:  # these steps are rarer, and every graph costs time at start-up
+            sizes = [16, *range(64, max_rows, 64)]
+        else:
+            sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_rows, 32)]
         return [size for size in sizes if size < max_rows] + [max_rows]
 
     def warm_up_sizes(self) -> Sequence[int]:

@@ -36,7 +36,7 @@ class TensorRtBackend(GpuBackend):
     def padded(self, tokens: int) -> int:
         return self._engines.buckets[bisect.bisect_left(self._engines.buckets, tokens)]
 
-    def graph_sizes(self, max_rows: int) -> Sequence[int]:
+    def graph_sizes(self, max_rows: int, has_runs: bool) -> Sequence[int]:
         return [size for size in self._engines.buckets if size <= self.padded(max_rows)]
 
     def warm_up_sizes(self) -> Sequence[int]:

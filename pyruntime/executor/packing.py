@@ -42,6 +42,15 @@ class PackedStep:
         num_decodes = steady + sum(sizes[: len(singles)])
         return cls(chunks, firsts, rows, positions, slots, steady, num_decodes)
 
+    @classmethod
+    def padding(cls, size: int, has_runs: bool) -> Self:
+        unused = np.full(size, -1, np.int32)
+        return cls([], [], unused, np.zeros(size, np.int32), unused, 0, 0 if has_runs else size)
+
+    @property
+    def has_runs(self) -> bool:
+        return self.num_decodes < len(self.rows)
+
     @property
     def uses_adapters(self) -> bool:
         return bool((self.adapter_slots >= 0).any())

@@ -76,9 +76,12 @@ class Runner:
         self.decoder = BatchDecoder(
             device, rows, job_limits.max_sequence_length, vocab_size, limits.max_beam_width
         )
-        self._graph_sizes = backend.graph_sizes(limits.logits_rows)
+        self._graph_sizes = {
+            has_runs: backend.graph_sizes(limits.logits_rows, has_runs)
+            for has_runs in (False, True)
+        }
         self._graphs: dict[tuple[int, bool, int], tuple[Replay, Array, Array]] = {}
-        self._logits = device.empty((self._graph_sizes[-1], vocab_size), FLOAT32)
+        self._logits = device.empty((backend.padded(limits.logits_rows), vocab_size), FLOAT32)
         self._indices = device.empty(len(_Indices._fields) * backend.max_tokens, np.int32)
 
     def forward(self, step: StepPlan) -> Forwarded:
@@ -144,11 +147,11 @@ class Runner:
                 *lora.specs(self.backend.dtype),
             ]
         )
-        for size in {*self.backend.warm_up_sizes(), *self._graph_sizes}:
-            unused, zeros = np.full(size, -1, np.int32), np.zeros(size, np.int32)
-            for decodes in (0, size):
-                padding = PackedStep([], [], unused, zeros, unused, 0, decodes)
-                (self._run_graph if size in self._graph_sizes else self._run_eagerly)(padding, [])
+        for size in set(self.backend.warm_up_sizes()).difference(self._graph_sizes[True]):
+            self._run_eagerly(PackedStep.padding(size, has_runs=True), [])
+        for has_runs, sizes in self._graph_sizes.items():
+            for size in sizes:
+                self._run_graph(PackedStep.padding(size, has_runs), [])
         self._device.synchronize()
 
     @functools.cached_property
@@ -177,13 +180,14 @@ class Runner:
 
     def _fits_graph(self, packed: PackedStep) -> bool:
         """In a graph every token gets logits."""
-        is_small = len(packed.rows) <= self._graph_sizes[-1]
+        is_small = len(packed.rows) <= len(self._logits)
         return is_small and not any(map(extras.needs_eager_step, packed.chunks))
 
     def _run_graph(self, packed: PackedStep, sampled: list[Sampled]) -> Forwarded:
-        size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, len(packed.rows))]
+        has_runs, with_lora = packed.has_runs, packed.uses_adapters
+        sizes = self._graph_sizes[has_runs]
+        size = sizes[bisect.bisect_left(sizes, len(packed.rows))]
         self._write_indices(size, packed, sampled, [])
-        has_runs, with_lora = packed.num_decodes < len(packed.rows), packed.uses_adapters
         key = (size, has_runs, len(self._adapters.in_use) if with_lora else 0)
         if key in self._graphs:
             replay, logits, decoder_rows = self._graphs[key]
