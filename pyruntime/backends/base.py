@@ -49,7 +49,7 @@ class Backend:
         return step
 
     def graph_sizes(self, max_rows: int, has_runs: bool) -> Sequence[int]:
-        """The ascending token counts for which whole steps are captured, with prompts or without."""
+        """The ascending token counts for which steps are captured, with prompts or without."""
         return range(1, max_rows + 1)
 
     def padded(self, tokens: int) -> int:
