@@ -4,7 +4,7 @@ Each row has scales of its own, so matrices are joined and cut without changing 
 is in group k // group_size, and the last group may be short.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -38,13 +38,19 @@ class FourBitMatrix:
     """A weight is (code - zero) or e2m1(code), times its scale, times its row's factor."""
 
     codes: Array  # uint8 [rows, ceil(columns / 2)]; the low nibble is the even column
-    scales: Array  # [rows, groups], as stored: float32, float16, bfloat16, E4M3 or E8M0
+    scales: Array  # [rows, groups], of `scale_type`; on a GPU, uint8 if that has one byte
     row_factors: Array  # float32 [rows]; folded into narrow scales, they could overflow
     zeros: Array | None  # uint8 [rows, groups], for asymmetric integers
     decoder: Decoder
     columns: int
     group_size: int
     dtype: np.dtype = FLOAT32  # of the activations that it multiplies
+    # FLOAT32, FLOAT16, BFLOAT16, E4M3 or E8M0. CuPy has no dtypes for the last two.
+    scale_type: np.dtype = field(default=FLOAT32, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.scales.dtype != np.uint8:
+            object.__setattr__(self, "scale_type", self.scales.dtype)
 
     @property
     def shape(self) -> tuple[int, int]:
