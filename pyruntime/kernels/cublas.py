@@ -11,7 +11,7 @@ from pyruntime.memory.device import CudaDevice
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 
-_CUDA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
+CUDA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
 
 
 class Cublas:
@@ -19,12 +19,13 @@ class Cublas:
 
     def __init__(self, device: CudaDevice) -> None:
         self._api = api = import_gpu_module("nvmath.bindings.cublas")
-        self._handle = api.create()
-        weakref.finalize(self, _destroy, api, self._handle, device.index).atexit = False
-        self._workspace = cupy.cuda.Memory(WORKSPACE_BYTES)  # captured graphs name it for good
-        api.set_stream(self._handle, device.stream.ptr)
-        api.set_workspace(self._handle, self._workspace.ptr, WORKSPACE_BYTES)
-        api.set_math_mode(self._handle, api.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+        self.handle = api.create()
+        weakref.finalize(self, _destroy, api, self.handle, device.index).atexit = False
+        self.workspace = cupy.cuda.Memory(WORKSPACE_BYTES)  # captured graphs name it for good
+        self.stream = device.stream
+        api.set_stream(self.handle, self.stream.ptr)
+        api.set_workspace(self.handle, self.workspace.ptr, WORKSPACE_BYTES)
+        api.set_math_mode(self.handle, api.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def multiply(
         self, x: Array, weight: Array, out: Array, scale: float = 1.0, add: bool = False
@@ -32,12 +33,12 @@ class Cublas:
         """out = scale x weight^T, or with `add`, out += scale x weight^T."""
         factors = (ctypes.c_float * 2)(scale, add)  # cuBLAS reads them before it returns
         alpha, beta = ctypes.addressof(factors), ctypes.addressof(factors) + 4
-        api, (rows, features), in_type = self._api, weight.shape, _CUDA_TYPES[x.dtype]
+        api, (rows, features), in_type = self._api, weight.shape, CUDA_TYPES[x.dtype]
         # cuBLAS is column-major, so it is asked for out^T = weight x^T.
         api.gemm_ex(
-            *(self._handle, api.Operation.T, api.Operation.N, rows, x.shape[0], features),
+            *(self.handle, api.Operation.T, api.Operation.N, rows, x.shape[0], features),
             *(alpha, weight.data.ptr, in_type, features, x.data.ptr, in_type, features),
-            *(beta, out.data.ptr, _CUDA_TYPES[out.dtype], rows),
+            *(beta, out.data.ptr, CUDA_TYPES[out.dtype], rows),
             *(api.ComputeType.COMPUTE_32F, api.GemmAlgo.DEFAULT),
         )
 

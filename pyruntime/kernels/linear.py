@@ -58,7 +58,7 @@ def specs(layer: Linear, target: Target) -> list[KernelSpec]:
     tilings = [
         _choose_tiling(count, len(layer.weight), target.max_shared_bytes) for count in counts
     ]
-    return [*(_spec(layer, tiling) for tiling in tilings), _epilogue_spec(layer.weight.dtype)]
+    return [*(_spec(layer, tiling) for tiling in tilings), epilogue_spec(layer.weight.dtype)]
 
 
 def linear(
@@ -100,7 +100,7 @@ def epilogue(
     tokens, features = product.shape[0], layer.out_features
     if out is None:
         out = cupy.empty((tokens, features), product.dtype)
-    load(_epilogue_spec(product.dtype))(
+    load(epilogue_spec(product.dtype))(
         (ceil_div(features, 8 * 256), tokens),
         256,
         *epilogue_arguments(layer, out, residual, delta),
@@ -132,5 +132,5 @@ def _spec(layer: Linear, tiling: Tiling) -> KernelSpec:
     return spec("linear/linear.cu", "linear", *types, *norm, layer.gated, *tiling)
 
 
-def _epilogue_spec(dtype: np.dtype) -> KernelSpec:
+def epilogue_spec(dtype: np.dtype) -> KernelSpec:
     return spec("linear/epilogue.cu", "epilogue", dtype)

@@ -4,6 +4,7 @@ import configparser
 import ctypes
 import dataclasses
 import importlib.metadata
+import itertools
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from pyruntime.kernels import (
     merge,
     pages,
     publish_outputs,
+    quantize,
     rotary,
 )
 from pyruntime.kernels import norm as norm_kernel
@@ -100,6 +102,9 @@ def all_specs(target):
             specs += linear.specs(dataclasses.replace(plain, **changes), target)
         wide = Linear(np.empty((28_672, 64), dtype), gated=dtype == BFLOAT16)
         specs += linear_hopper.specs(wide, target)
+        if target.hopper:
+            for normed, grouped in itertools.product((False, True), repeat=2):
+                specs += quantize.specs(dtype, 4096 if normed else 14_336, normed, grouped)
     return set(specs)
 
 
