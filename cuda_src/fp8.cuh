@@ -13,15 +13,20 @@ constexpr float E4M3_MAX = 448.0f;
 template <typename T>
 constexpr float E4M3_BIAS_FACTOR = same_type<T, bf16> ? 0x1p120f : 0x1p8f;
 
-// Bytes FIRST and SECOND of `codes` as a pair of T, each exactly its value over E4M3_BIAS_FACTOR,
-// in three instructions. Some are subnormal, and a NaN code counts as 480.
+// Bytes `first` and `second` of eight codes as a pair of T, each exactly its value over
+// E4M3_BIAS_FACTOR, in three instructions. Some are subnormal, and a NaN code counts as 480.
+template <typename T>
+DEVICE u32 e4m3_pair_unscaled(u32 low, u32 high, int first, int second) {
+  constexpr int SIGN_OF = 8;  // a selector with this bit fills its byte with the sign
+  const int selectors = first | (SIGN_OF | first) << 4 | second << 8 | (SIGN_OF | second) << 12;
+  u32 extended;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(extended) : "r"(low), "r"(high), "r"(selectors));
+  return same_type<T, bf16> ? (extended << 4) & 0x87f087f0u : (extended << 7) & 0xbf80bf80u;
+}
+
 template <typename T, int FIRST, int SECOND>
 DEVICE u32 e4m3_pair_unscaled(u32 codes) {
-  constexpr int SIGN_OF = 8;  // a selector with this bit fills its byte with the sign
-  constexpr int SELECTORS = FIRST | (SIGN_OF | FIRST) << 4 | SECOND << 8 | (SIGN_OF | SECOND) << 12;
-  u32 extended;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(SELECTORS));
-  return same_type<T, bf16> ? (extended << 4) & 0x87f087f0u : (extended << 7) & 0xbf80bf80u;
+  return e4m3_pair_unscaled<T>(codes, 0, FIRST, SECOND);
 }
 
 // Bytes FIRST and SECOND of `codes` as a pair of T, exactly. A NaN code counts as 480.

@@ -38,6 +38,12 @@ DEVICE void pin_registers(float (&sum)[FRAGMENTS][4]) {
   for (int i = 0; i < 4 * FRAGMENTS; ++i) asm volatile("" : "+f"(sum[i / 4][i % 4])::"memory");
 }
 
+template <int FRAGMENTS>
+DEVICE void pin_registers(u32 (&operand)[FRAGMENTS][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * FRAGMENTS; ++i) asm volatile("" : "+r"(operand[i / 4][i % 4])::"memory");
+}
+
 // Waits until at most PENDING committed groups of products are unfinished.
 template <int PENDING, int FRAGMENTS>
 DEVICE void wait_products(float (&sum)[FRAGMENTS][4]) {
@@ -46,9 +52,10 @@ DEVICE void wait_products(float (&sum)[FRAGMENTS][4]) {
 }
 
 // The instruction names every register of the sum, and then its other operands.
-#define NAMES_64                                                                               \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_64 \
+  NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_128                                                                           \
   NAMES_64                                                                                  \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
@@ -66,6 +73,8 @@ DEVICE void wait_products(float (&sum)[FRAGMENTS][4]) {
 #define EIGHT(i)                                                                   \
   FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3), FRAGMENT(i + 4), \
       FRAGMENT(i + 5), FRAGMENT(i + 6), FRAGMENT(i + 7)
+#define SUM_16 FRAGMENT(0), FRAGMENT(1)
+#define SUM_32 SUM_16, FRAGMENT(2), FRAGMENT(3)
 #define SUM_64 EIGHT(0)
 #define SUM_128 SUM_64, EIGHT(8)
 #define SUM_192 SUM_128, EIGHT(16)
@@ -90,10 +99,13 @@ DEVICE void product_with_transposed(float (&sum)[FRAGMENTS][4], u64 a, u64 b) {
 // The same with a in registers.
 template <typename T, bool ADD, int FRAGMENTS>
 DEVICE void product_with_transposed(float (&sum)[FRAGMENTS][4], const u32 (&a)[4], u64 b) {
-  static_assert(FRAGMENTS == 8 || FRAGMENTS == 16);
+  static_assert(FRAGMENTS >= 2 && 32 % FRAGMENTS == 0);
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD))
+  WGMMA(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, 0", OPERANDS);
+  WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, 0", OPERANDS);
   WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, 0", OPERANDS);
   WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, 0", OPERANDS);
+  WGMMA(256, "{%128, %129, %130, %131}, %132, %133, 1, 1, 0", OPERANDS);
 #undef OPERANDS
 }
 

@@ -34,6 +34,21 @@ struct Epilogue {
     Vector<T>::pack(values).store(out + token * out_features + column);
   }
 
+  // The same for one column of any row length. product(is_up) gives the product.
+  template <typename Out, typename Product>
+  DEVICE void finish_one(i64 token, int column, float scale, Product product) const {
+    auto value_of = [](const T* array, i64 index) { return array ? to_float(array[index]) : 0.0f; };
+    auto biased = [&](int is_up) {
+      const int row = is_up * out_features + column;
+      return value_of(bias, row) + value_of(delta, token * (gated + 1) * out_features + row) +
+             product(is_up);
+    };
+    const i64 index = token * out_features + column;
+    const float skipped = value_of(residual, index);
+    const float value = activate(Activation(activation), biased(0)) * (gated ? biased(1) : 1.0f);
+    reinterpret_cast<Out*>(out)[index] = from_float<Out>(scale * value + skipped);
+  }
+
  private:
   static DEVICE void add_if_given(float (&values)[8], const T* array, i64 index) {
     if (array == nullptr) return;

@@ -16,6 +16,7 @@
 // one, so the product runs beside them, and only its end waits for the delta.
 #include "../tensor_core.cuh"
 #include "activation.cuh"
+#include "pairs.cuh"
 
 template <typename T>
 struct Layer {
@@ -24,17 +25,6 @@ struct Layer {
   const T* norm_weight;
   i64 in_features, out_features, activation;
 };
-
-// x weight, or x (1 + weight) with one rounding, on pairs of bfloat16.
-template <bool UNIT_OFFSET>
-DEVICE u32 apply_gain(u32 x, u32 weight) {
-  constexpr u32 MINUS_ZEROS = 0x80008000u;
-  u32 result;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-      : "=r"(result)
-      : "r"(x), "r"(weight), "r"(UNIT_OFFSET ? x : MINUS_ZEROS));
-  return result;
-}
 
 template <typename T, typename Out, bool NORM, bool UNIT_OFFSET, bool GATED, int TOKENS, int ROWS,
           int WARPS, int DEPTH, int STAGES>

@@ -1,144 +1,41 @@
-// out = scale act(x W^T + bias + delta) + residual, for the batches of a busy decode step.
+// linear_hopper.cuh for a W of 16 bits, which the tensor cores read from shared memory.
 //
-//   W (64, out_features, halves, slabs), in boxes of (64, ROWS / halves, halves, DEPTH), where a
-//     gated layer has two halves
-//   x (64, tokens, 1, slabs), in boxes of (64, TOKENS, 1, DEPTH)
-//   grid (SPLITS, ceil(rows of W / ROWS))
+//   W in boxes of (64, ROWS / halves, halves, DEPTH)
 //
-// Bound by the rate at which W is read. One warp has the copy engine fill a ring with W and x, and
-// starts on W before the kernel ahead has ended. Each group of four warps multiplies 64 rows of W.
-// Tall tiles read x less often, but may be too few for the GPU. The SPLITS blocks of a cluster then
-// take a part of the slabs each, and add their sums in a fixed order through shared memory.
-#include "../pipeline.cuh"
-#include "../warpgroup.cuh"
-#include "epilogue.cuh"
+// Bound by the rate at which W is read.
+#include "linear_hopper.cuh"
 
-DEVICE void synchronize_cluster() {
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
+template <typename T, int ROWS, int DEPTH>
+struct PlainWeights {
+  static constexpr int STAGE_BYTES = DEPTH * ROWS * 128;
+  const TensorMap& map;
 
-// Waits until no other block can still be reading this one's memory, but not for its own stores.
-DEVICE void leave_cluster() {
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
-}
-
-// Adds four floats that lie at `address` in the shared memory of one of the cluster's blocks.
-DEVICE void add_from_block(float* sums, u32 address, int block) {
-  float4 part;
-  asm volatile(
-      "{ .reg .u32 there; mapa.shared::cluster.u32 there, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
-      : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
-      : "r"(address), "r"(block));
-  sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
-}
-
-template <typename T, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES>
-__global__ void __launch_bounds__(ceil_div(ROWS, 64) * WARP_GROUP + WARP)
-    __cluster_dims__(SPLITS, 1, 1)
-        linear_hopper(Epilogue<T> rest, float scale, int tokens, int slabs,
-                      const __grid_constant__ TensorMap weight_map,
-                      const __grid_constant__ TensorMap input_map) {
-  constexpr int GROUPS = ceil_div(ROWS, 64), THREADS = GROUPS * WARP_GROUP;
-  struct Stage {
-    char weights[DEPTH][ROWS][128], inputs[DEPTH][TOKENS][128];
-  };
-  struct Shared {
-    union {
-      Stage stages[STAGES];
-      float sums[TOKENS][64 * GROUPS + 4];
-    };
-    Pipeline<STAGES> ring;
-  };
-  extern __shared__ __align__(1024) char bytes[];
-  auto& shared = *reinterpret_cast<Shared*>(bytes);
-  if (threadIdx.x == 0) shared.ring.initialize(4 * GROUPS);
-  if (threadIdx.x == THREADS) prefetch_map(weight_map), prefetch_map(input_map);
-  __syncthreads();
-
-  const int split = blockIdx.x, all_turns = ceil_div(slabs, DEPTH);
-  const int first_turn = all_turns * split / SPLITS;
-  const int turns = all_turns * (split + 1) / SPLITS - first_turn;
-  const int columns = rest.gated ? ROWS / 2 : ROWS, first_column = blockIdx.y * columns;
-  const int group = warp_group_id();
-  if (group == GROUPS) {
-    auto fetch_weights = [&](int turn) {
-      const u32 barrier = shared.ring.begin_filling(turn, sizeof(Stage));
-      const u32 target = shared_address(shared.stages[turn % STAGES].weights);
-      if (lane_id() > 0) return;
-      stream_box(target, weight_map, barrier, 0, first_column, 0, DEPTH * (first_turn + turn));
-    };
-    for (int turn = 0; turn < min(STAGES, turns); ++turn) fetch_weights(turn);
-    wait_for_inputs();
-    for (int turn = 0; turn < turns; ++turn) {
-      if (turn >= STAGES) fetch_weights(turn);
-      if (lane_id() > 0) continue;
-      copy_box(shared_address(shared.stages[turn % STAGES].inputs), input_map,
-               shared.ring.barrier(turn), 0, 0, 0, DEPTH * (first_turn + turn));
-    }
-    synchronize_cluster();
-    if constexpr (SPLITS > 1) leave_cluster();
-    return;
+  DEVICE void fetch(u32 target, u32 barrier, int first_column, int turn) const {
+    stream_box(target, map, barrier, 0, first_column, 0, DEPTH * turn);
   }
 
-  // The blocks of a cluster finish the tokens in turn, eight columns a thread at a time.
-  constexpr int SHARES = ceil_div(ceil_div(TOKENS, SPLITS) * ROWS / 8, THREADS);
-  auto for_each_share = [&](auto visit) {
-#pragma unroll
-    for (int share = 0; share < SHARES; ++share) {
-      const int i = share * THREADS + threadIdx.x;
-      const int vectors = rest.gated ? ROWS / 16 : ROWS / 8;
-      const int token = i / vectors * SPLITS + split, column = i % vectors * 8;
-      if (token < tokens && first_column + column < rest.out_features) visit(share, token, column);
-    }
-  };
-  wait_for_inputs();
-  Vector<T> residuals[SHARES];
-  for_each_share([&](int share, int token, int column) {
-    residuals[share] = rest.read_residual(token, first_column + column);
-  });
-
   // Rows past ROWS are whatever lies behind them in the stage, and their sums are never read.
-  float sums[TOKENS / 8][4] = {};
-  for (int turn = 0; turn < turns; ++turn) {
-    const Stage& stage = shared.stages[turn % STAGES];
-    const u64 weights = matrix_descriptor(shared_address(stage.weights[0][64 * group]));
-    const u64 inputs = matrix_descriptor(shared_address(stage.inputs));
-    shared.ring.wait_until_full(turn);
+  template <int GROUPS>
+  DEVICE void multiply(float (&sums)[GROUPS][4], const char* stage, u64 inputs, int) const {
+    const u64 weights = matrix_descriptor(shared_address(stage) + warp_group_id() * 64 * 128);
     pin_registers(sums);
     begin_products();
 #pragma unroll
     for (int step = 0; step < 4 * DEPTH; ++step) {
-      product_with_transposed<T, true>(sums, weights + step / 4 * ROWS * 8 + step % 4 * 2,
-                                       inputs + step / 4 * TOKENS * 8 + step % 4 * 2);
+      product_with_transposed<T, true>(sums, weights + step_offset<ROWS>(step),
+                                       inputs + step_offset<8 * GROUPS>(step));
     }
-    commit_products();
-    wait_products<0>(sums);
-    shared.ring.release(turn);
   }
-  named_barrier_wait(1, THREADS);  // every group is done with the ring
-#pragma unroll
-  for (int i = 0; i < TOKENS / 2; ++i) {
-    const int token = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-    shared.sums[token][16 * warp_id() + lane_id() / 4 + i % 4 / 2 * 8] = sums[i / 4][i % 4];
-  }
-  synchronize_cluster();
 
-  for_each_share([&](int share, int token, int column) {
-    rest.finish(token, first_column + column, scale, residuals[share],
-                [&](float (&values)[8], int is_up) {
-                  const u32 address = shared_address(&shared.sums[token][is_up * columns + column]);
-#pragma unroll
-                  for (int i = 0; i < 8; ++i) values[i] = 0.0f;
-#pragma unroll
-                  for (int block = 0; block < SPLITS; ++block) {
-                    add_from_block(values, address, block);
-                    add_from_block(values + 4, address + 16, block);
-                  }
-                });
-  });
-  if constexpr (SPLITS > 1) leave_cluster();
+  DEVICE void start(int, int) const {}
+  DEVICE void finish(const float (*)[4]) const {}
+};
+
+template <typename T, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES>
+__global__ void __launch_bounds__(BLOCK_THREADS<TOKENS, ROWS>) __cluster_dims__(SPLITS, 1, 1)
+    linear_hopper(Epilogue<T> rest, float scale, int tokens, int slabs,
+                  const __grid_constant__ TensorMap weight_map,
+                  const __grid_constant__ TensorMap input_map) {
+  multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tokens, slabs, input_map,
+                                                        PlainWeights<T, ROWS, DEPTH>{weight_map});
 }

@@ -2,15 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 
 from pyruntime.backends.gpu import GpuBackend
-from pyruntime.dtypes import Array
+from pyruntime.dtypes import Array, ceil_div
+from pyruntime.kernels import fp8_linear, linear_hopper, packed_hopper, packed_linear
 from pyruntime.kernels import linear as fused
-from pyruntime.kernels import linear_hopper
 from pyruntime.kernels.arguments import Linear
 from pyruntime.kernels.cublas import Cublas
 from pyruntime.kernels.loader import KernelSpec, current_target
+from pyruntime.kernels.packed import PackedMatrix, Stack
+from pyruntime.kernels.packed_matrix import unpack, unpack_spec
 from pyruntime.memory.cuda import cupy
+
+_WEIGHT_ONLY_TOKENS = 64  # a larger step rounds its activations to FP8, if the weights are
+_UNPACKED_WEIGHTS = 64 << 20  # at a time
 
 
 class CudaBackend(GpuBackend):
@@ -20,6 +26,10 @@ class CudaBackend(GpuBackend):
     def _cublas(self) -> Cublas:
         return Cublas(self.device)  # slow to start, and a short prompt does without it
 
+    @functools.cached_property
+    def _fp8_linear(self) -> fp8_linear.Fp8Linear:
+        return fp8_linear.Fp8Linear(self._cublas)
+
     def linear(
         self,
         x: Array,
@@ -28,25 +38,32 @@ class CudaBackend(GpuBackend):
         delta: Array | None = None,
         out: Array | None = None,
     ) -> Array:
-        few_tokens = x.shape[0] <= fused.max_tokens(layer)
+        tokens, target = len(x), current_target()
+        if isinstance(layer.weight, Stack):
+            return fused.epilogue(self._stacked_product(x, layer), layer, residual, delta, out)
+        if tokens > _WEIGHT_ONLY_TOKENS and fp8_linear.serves(layer, target):
+            return self._fp8_linear(x, layer, residual, delta, out)
+
+        few, busy = _fused_kernels(layer)
+        few_tokens = tokens <= few.max_tokens(layer, target)
         if layer.norm and not (few_tokens and fused.folds(layer.norm)):
             x, layer = self.normalize(x, layer.norm), layer.without_norm
         if few_tokens:
-            return fused.linear(x, layer, residual, delta, out)
-        if x.shape[0] <= linear_hopper.max_tokens(layer, current_target()):
-            return linear_hopper.linear(x, layer, residual, delta, out)
+            return few.linear(x, layer, residual, delta, out)
+        if tokens <= busy.max_tokens(layer, target):
+            return busy.linear(x, layer, residual, delta, out)
 
         product_only = layer.bias is None and delta is None and layer.activation is None
         if product_only and residual is not None and out is None:
-            self._cublas.multiply(x, layer.weight, residual, layer.scale, add=True)
+            self._multiply(x, layer.weight, residual, layer.scale, add=True)
             return residual
         if product_only and residual is None:
             if out is None:
-                out = cupy.empty((x.shape[0], layer.out_features), layer.out_dtype)
-            self._cublas.multiply(x, layer.weight, out, layer.scale)
+                out = cupy.empty((tokens, layer.out_features), layer.out_dtype)
+            self._multiply(x, layer.weight, out, layer.scale)
             return out
-        product = cupy.empty((x.shape[0], layer.weight.shape[0]), x.dtype)
-        self._cublas.multiply(x, layer.weight, product)
+        product = cupy.empty((tokens, len(layer.weight)), x.dtype)
+        self._multiply(x, layer.weight, product)
         return fused.epilogue(product, layer, residual, delta, out)
 
     def graph_sizes(self, max_rows: int, has_runs: bool) -> Sequence[int]:
@@ -60,6 +77,37 @@ class CudaBackend(GpuBackend):
         return [self.max_tokens]
 
     def linear_kernels(self, layer: Linear) -> list[KernelSpec]:
+        weight, target = layer.weight, current_target()
+        if isinstance(weight, Stack):
+            return [each for matrix in weight.matrices for each in self.linear_kernels(Linear(matrix))]
         folded = layer if layer.norm and fused.folds(layer.norm) else layer.without_norm
-        target = current_target()
-        return [*fused.specs(folded, target), *linear_hopper.specs(layer, target)]
+        if not isinstance(weight, PackedMatrix):
+            return [*fused.specs(folded, target), *linear_hopper.specs(layer, target)]
+        if fp8_linear.serves(layer, target):
+            most, beyond = _WEIGHT_ONLY_TOKENS, fp8_linear.specs(layer)
+        else:
+            most, beyond = self.max_tokens, [unpack_spec(weight), fused.epilogue_spec(self.dtype)]
+        return [*packed_linear.specs(folded, target), *packed_hopper.specs(layer, target, most), *beyond]
+
+    def _multiply(
+        self, x: Array, weight: Array, out: Array, scale: float = 1.0, add: bool = False
+    ) -> None:
+        if not isinstance(weight, PackedMatrix):
+            self._cublas.multiply(x, weight, out, scale, add)
+            return
+        rows, columns = weight.shape
+        step = 128 * ceil_div(rows, 128 * ceil_div(rows * columns, _UNPACKED_WEIGHTS))
+        for start in range(0, rows, step):
+            piece = range(rows)[start : start + step]
+            self._cublas.multiply(x, unpack(weight, piece), out[:, start : piece.stop], scale, add)
+
+    def _stacked_product(self, x: Array, layer: Linear) -> Array:
+        x = self.normalize(x, layer.norm) if layer.norm else x
+        products = [self.linear(x, Linear(matrix)) for matrix in layer.weight.matrices]
+        return cupy.concatenate([each.view("u2") for each in products], axis=1).view(x.dtype)
+
+
+def _fused_kernels(layer: Linear) -> tuple[ModuleType, ModuleType]:
+    """The launchers for few tokens, and for the batches of a busy decode step."""
+    is_packed = isinstance(layer.weight, PackedMatrix)
+    return (packed_linear, packed_hopper) if is_packed else (fused, linear_hopper)

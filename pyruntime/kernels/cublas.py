@@ -30,15 +30,16 @@ class Cublas:
     def multiply(
         self, x: Array, weight: Array, out: Array, scale: float = 1.0, add: bool = False
     ) -> None:
-        """out = scale x weight^T, or with `add`, out += scale x weight^T."""
+        """out = scale x weight^T, or with `add`, out += that. The rows of `out` may lie apart."""
         factors = (ctypes.c_float * 2)(scale, add)  # cuBLAS reads them before it returns
         alpha, beta = ctypes.addressof(factors), ctypes.addressof(factors) + 4
         api, (rows, features), in_type = self._api, weight.shape, CUDA_TYPES[x.dtype]
+        out_stride = out.strides[0] // out.itemsize if len(out) > 1 else rows
         # cuBLAS is column-major, so it is asked for out^T = weight x^T.
         api.gemm_ex(
             *(self.handle, api.Operation.T, api.Operation.N, rows, x.shape[0], features),
             *(alpha, weight.data.ptr, in_type, features, x.data.ptr, in_type, features),
-            *(beta, out.data.ptr, CUDA_TYPES[out.dtype], rows),
+            *(beta, out.data.ptr, CUDA_TYPES[out.dtype], out_stride),
             *(api.ComputeType.COMPUTE_32F, api.GemmAlgo.DEFAULT),
         )
 

@@ -43,7 +43,7 @@ _TILINGS = {
 _STATIC_SHARED_BYTES = 1024
 
 
-def max_tokens(layer: Linear) -> int:
+def max_tokens(layer: Linear, target: Target) -> int:
     """Beyond this cuBLAS is faster. Small layers go further: cuBLAS is slow to start."""
     return 64 if min(layer.weight.shape) <= 1024 else 32
 
@@ -54,7 +54,7 @@ def folds(norm: Norm) -> bool:
 
 
 def specs(layer: Linear, target: Target) -> list[KernelSpec]:
-    counts = [count for count in _TILINGS if count <= max_tokens(layer)]
+    counts = [count for count in _TILINGS if count <= max_tokens(layer, target)]
     tilings = [
         _choose_tiling(count, len(layer.weight), target.max_shared_bytes) for count in counts
     ]
@@ -68,7 +68,7 @@ def linear(
     delta: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The whole of `layer` for at most `max_tokens(layer)` tokens. Its norm, if any, must fold.
+    """The whole of `layer` for at most `max_tokens`. Its norm, if any, must fold.
 
     With a `delta`, the kernels just ahead must be those of the `lora_delta` call that made it.
     """

@@ -24,21 +24,25 @@ class Tiling(NamedTuple):
     depth: int
     stages: int
 
-    @property
-    def groups(self) -> int:
-        return ceil_div(self.rows, 64)
+    def stage_bytes(self, weight_bits: int) -> int:
+        weights = self.depth * self.rows * _SLAB * weight_bits // 8
+        return 1024 * ceil_div(weights, 1024) + self.depth * self.tokens * _SLAB_ROW_BYTES
 
-    @property
-    def shared_bytes(self) -> int:
-        ring = self.stages * self.depth * (self.rows + self.tokens) * _SLAB_ROW_BYTES
-        return max(ring, self.tokens * (64 * self.groups + 4) * 4) + 16 * self.stages
+    def shared_bytes(self, weight_bits: int) -> int:
+        sums = self.tokens * (64 * ceil_div(self.rows, 64) + 4) * 4
+        return (
+            max(self.stages * self.stage_bytes(weight_bits), 1024 * ceil_div(sums, 1024))
+            + 16 * self.stages
+        )
+
+
+def suits(layer: Linear, target: Target) -> bool:
+    return target.hopper and not layer.float32_output and layer.weight.shape[1] % _SLAB == 0
 
 
 def max_tokens(layer: Linear, target: Target) -> int:
     """Beyond this cuBLAS is faster. A gated layer goes further: cuBLAS needs a second kernel."""
-    if not target.hopper or layer.float32_output or layer.weight.shape[1] % _SLAB:
-        return 0
-    return 128 if layer.gated else 64
+    return (128 if layer.gated else 64) if suits(layer, target) else 0
 
 
 def specs(layer: Linear, target: Target) -> list[KernelSpec]:
@@ -53,21 +57,46 @@ def linear(
     x: Array, layer: Linear, residual: Array | None, delta: Array | None, out: Array | None
 ) -> Array:
     """The whole of a `layer` that has no norm, for at most `max_tokens`."""
-    (tokens, features), weight, columns = x.shape, layer.weight, layer.out_features
+    weight = layer.weight
+    tiling = _choose_tiling(len(x), weight.shape, layer.gated, current_target().multiprocessors)
+    slabs = Axis(x.shape[1] // _SLAB, _SLAB_ROW_BYTES, tiling.depth)
+    weight_map = tensor_map(weight, *row_axes(layer, weight.strides[0], tiling), slabs)
+    return launch(_spec(layer, tiling), tiling, 16, x, layer, residual, delta, out, weight_map)
+
+
+def row_axes(layer: Linear, row_bytes: int, tiling: Tiling) -> tuple[Axis, Axis]:
+    """The axes along which a tile takes its gates, and then their up projections."""
+    columns, halves = layer.out_features, 1 + layer.gated
+    return Axis(columns, row_bytes, tiling.rows // halves), Axis(
+        halves, columns * row_bytes, halves
+    )
+
+
+def launch(
+    kernel: KernelSpec,
+    tiling: Tiling,
+    weight_bits: int,
+    x: Array,
+    layer: Linear,
+    residual: Array | None,
+    delta: Array | None,
+    out: Array | None,
+    weight_map: tuple[int, ...],
+    *further: tuple[object, ...],
+) -> Array:
+    """Any kernel that is built on linear_hopper.cuh."""
+    tokens, features = x.shape
     if out is None:
-        out = cupy.empty((tokens, columns), x.dtype)
-    tiling = _choose_tiling(tokens, weight.shape, layer.gated, current_target().multiprocessors)
-    row, halves = features * x.itemsize, 1 + layer.gated
+        out = cupy.empty((tokens, layer.out_features), x.dtype)
     slabs = Axis(features // _SLAB, _SLAB_ROW_BYTES, tiling.depth)
-    rows = Axis(columns, row, tiling.rows // halves), Axis(halves, columns * row, halves)
-    load(_spec(layer, tiling))(
-        (tiling.splits, ceil_div(len(weight), tiling.rows)),
-        128 * tiling.groups + 32,
+    rows = Axis(tokens, features * x.itemsize, tiling.tokens)
+    load(kernel)(
+        (tiling.splits * ceil_div(tokens, tiling.tokens), ceil_div(len(layer.weight), tiling.rows)),
+        128 * ceil_div(tiling.rows, 64) + (128 if tiling.tokens > 128 else 32),
         *epilogue_arguments(layer, out, residual, delta),
-        *(tokens, slabs.size),
-        tensor_map(weight, *rows, slabs),
-        tensor_map(x, Axis(tokens, row, tiling.tokens), Axis(1, x.nbytes, 1), slabs),
-        shared=tiling.shared_bytes,
+        *(tokens, slabs.size, weight_map, tensor_map(x, rows, Axis(1, x.nbytes, 1), slabs)),
+        *further,
+        shared=tiling.shared_bytes(weight_bits),
     )
     return out
 

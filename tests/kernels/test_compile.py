@@ -24,6 +24,9 @@ from pyruntime.kernels import (
     log_probs,
     lora,
     merge,
+    packed_hopper,
+    packed_linear,
+    packed_matrix,
     pages,
     publish_outputs,
     quantize,
@@ -34,6 +37,7 @@ from pyruntime.kernels import nvrtc as compiler
 from pyruntime.kernels.arguments import Linear, Norm, Rotary
 from pyruntime.kernels.source import CUDA_SRC, read_source
 from pyruntime.memory.cuda import cupy
+from tests.packed import FORMATS, make_matrix
 
 WGMMA = 'template <int N> __global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }'
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
@@ -105,6 +109,13 @@ def all_specs(target):
         if target.hopper:
             for normed, grouped in itertools.product((False, True), repeat=2):
                 specs += quantize.specs(dtype, 4096 if normed else 14_336, normed, grouped)
+    for index, (kind, group_size) in enumerate(FORMATS):
+        matrix = make_matrix(kind, 32, 512, group_size)[0]
+        matrix = dataclasses.replace(matrix, dtype=(BFLOAT16, FLOAT16)[index % 2])
+        layer = Linear(matrix, norm=None if index % 2 else Norm(np.empty(512, BFLOAT16), 1e-5))
+        hoppers = packed_hopper.specs(layer, target, 256)[index % 5 :][:1]
+        few = packed_linear.specs(layer, target)
+        specs += [packed_matrix.unpack_spec(matrix), few[index % len(few)], *hoppers]
     return set(specs)
 
 

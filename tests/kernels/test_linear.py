@@ -135,7 +135,7 @@ class TestHoppersKernel:
 
     @pytest.fixture(autouse=True)
     def _even_for_few_tokens(self, monkeypatch):
-        monkeypatch.setattr(linear, "max_tokens", lambda layer: 0)
+        monkeypatch.setattr(linear, "max_tokens", lambda layer, target: 0)
 
     @pytest.mark.parametrize("name", LAYERS)
     def test_every_layer(self, name):
@@ -155,7 +155,7 @@ def test_hoppers_tilings_fit_for_any_layer(seed):
     for rows, features in 16 * np.exp(random.uniform(0, 9, (500, 2))).astype(int):
         for tokens, gated in ((64, False), (64, True), (128, True)):
             tiling = linear_hopper._choose_tiling(tokens, (rows, features), gated, 114 + 6 * seed)
-            assert tiling.shared_bytes <= 227 << 10 and tiling.stages >= 2
+            assert tiling.shared_bytes(16) <= 227 << 10 and tiling.stages >= 2
             assert tiling.rows in range(0, 257, 16 if gated else 8)
 
 
