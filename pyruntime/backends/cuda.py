@@ -79,7 +79,9 @@ class CudaBackend(GpuBackend):
     def linear_kernels(self, layer: Linear) -> list[KernelSpec]:
         weight, target = layer.weight, current_target()
         if isinstance(weight, Stack):
-            return [each for matrix in weight.matrices for each in self.linear_kernels(Linear(matrix))]
+            return [
+                each for matrix in weight.matrices for each in self.linear_kernels(Linear(matrix))
+            ]
         folded = layer if layer.norm and fused.folds(layer.norm) else layer.without_norm
         if not isinstance(weight, PackedMatrix):
             return [*fused.specs(folded, target), *linear_hopper.specs(layer, target)]
@@ -87,7 +89,11 @@ class CudaBackend(GpuBackend):
             most, beyond = _WEIGHT_ONLY_TOKENS, fp8_linear.specs(layer)
         else:
             most, beyond = self.max_tokens, [unpack_spec(weight), fused.epilogue_spec(self.dtype)]
-        return [*packed_linear.specs(folded, target), *packed_hopper.specs(layer, target, most), *beyond]
+        return [
+            *packed_linear.specs(folded, target),
+            *packed_hopper.specs(layer, target, most),
+            *beyond,
+        ]
 
     def _multiply(
         self, x: Array, weight: Array, out: Array, scale: float = 1.0, add: bool = False

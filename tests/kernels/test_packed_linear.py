@@ -114,7 +114,9 @@ def test_cublas_takes_many_tokens_and_irregular_matrices_in_pieces(monkeypatch, 
 
 def test_a_stack_of_layouts_through_our_kernels_and_cublas():
     plain = normal(np.random.default_rng(1), BFLOAT16, 64, 128, scale=0.1)
-    packed = [small_matrix(kind, 32, rows, 128, BFLOAT16) for kind, rows in (("fp8", 200), ("int4", 64))]
+    packed = [
+        small_matrix(kind, 32, rows, 128, BFLOAT16) for kind, rows in (("fp8", 200), ("int4", 64))
+    ]
     check("qkv", Stack((packed[0], plain, packed[1])), (1, 3, 20, 70))
 
 

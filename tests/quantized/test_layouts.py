@@ -3,15 +3,14 @@
 import itertools
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
 from pyruntime.checkpoints.quantized.rounding import quantize
 from pyruntime.checkpoints.quantized.slicing import join, select
-from pyruntime.dtypes import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, ceil_div
-from pyruntime.kernels.packed import FourBitMatrix, Fp8Matrix, Stack
+from pyruntime.dtypes import FLOAT32
+from pyruntime.kernels.packed import Stack
 from pyruntime.reference.packed import dequantize, multiply
 from tests.packed import SCALE_TYPES, make_matrix
 from tests.support import assert_close
