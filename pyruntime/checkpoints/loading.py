@@ -17,7 +17,7 @@ from pyruntime.memory.device import Device
 T = TypeVar("T")
 
 ALIGNMENT = 256  # bytes between the starts of arrays; TensorRT asks this of its inputs
-_NOISE_LENGTH = 1_048_583  # a prime, so that no two rows of a matrix begin at the same place
+NOISE_LENGTH = 1_048_583  # a prime, so that no two rows of a matrix begin at the same place
 NOISE_DEVIATION = 0.02
 
 
@@ -37,16 +37,19 @@ def load_weights(
     # A bad checkpoint is refused before any memory is taken.
     tensors = {part.name: tensor_of(part) for weight in weights for part in weight.parts}
     arrays = _allocate(weights, device, dtype)
-    copies = _copies(arrays, tensors)
+    transfer_with_progress(_copies(arrays, tensors), device, progress)
+    return _with_arrays(tree, arrays, device)
+
+
+def transfer_with_progress(copies: list[Copy], device: Device, progress: bool) -> None:
     if progress and sys.stderr.isatty():
         from tqdm import tqdm
 
-        total = sum(array.nbytes for array in arrays.values())
+        total = sum(copy.target.nbytes for copy in copies)
         with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False) as bar:
             transfer(copies, device, bar.update)
     else:
         transfer(copies, device, lambda nbytes: None)
-    return _with_arrays(tree, arrays, device)
 
 
 def overwrite_weights(
@@ -67,15 +70,15 @@ def random_weights(tree: T, device: Device, dtype: np.dtype) -> T:
 
     The device fills each array from one small block of normal noise, starting at its own offset.
     """
-    normal = np.random.default_rng(0).standard_normal(_NOISE_LENGTH, np.float32)
+    normal = np.random.default_rng(0).standard_normal(NOISE_LENGTH, np.float32)
     noise = device.upload((NOISE_DEVIATION * normal).astype(dtype))
     arrays = _allocate(find_all(tree, Weight), device, dtype)
     for weight, array in arrays.items():
         if array.ndim == 1 and weight.parts[0].name.endswith(".weight"):  # a norm's gain
             device.write(array, np.ones(array.shape, dtype))
         else:
-            offset = zlib.crc32(repr(weight.parts).encode()) % _NOISE_LENGTH
-            _tile(device, array.reshape(-1), noise, offset)
+            offset = zlib.crc32(repr(weight.parts).encode()) % NOISE_LENGTH
+            tile(device, array.reshape(-1), noise, offset)
     return _with_arrays(tree, arrays, device)
 
 
@@ -113,7 +116,7 @@ def _with_arrays(tree: T, arrays: dict[Weight, Array], device: Device) -> T:
     return replace_all(replace_all(tree, Weight, arrays.get), Constant, constants.get)
 
 
-def _tile(device: Device, target: Array, noise: Array, offset: int) -> None:
+def tile(device: Device, target: Array, noise: Array, offset: int) -> None:
     """Fill `target` with `noise` over and over, the first time from `offset` on."""
     for start in range(-offset, target.size, noise.size):
         source = noise[max(0, -start) : target.size - start]

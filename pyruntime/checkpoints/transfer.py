@@ -1,7 +1,7 @@
 """Moves tensors from mapped files to a device through a small ring of staging chunks.
 
 Threads read, transpose and convert the next pieces while the GPU copies the earlier ones. Nothing
-runs on the GPU but copies, so loading compiles no kernel.
+runs on the GPU but copies and their `then`, so loading a 16-bit model compiles no kernel.
 """
 
 import os
@@ -28,12 +28,14 @@ class Copy:
     tensor: Tensor
     source: np.ndarray  # a view of the tensor, with any strides
     target: Array  # contiguous, and of the same shape
+    then: Callable[[], object] | None = None  # queued behind it, and ahead of the next copy
 
     def pieces(self, max_bytes: int) -> Iterator["Copy"]:
         step = max_bytes // self.row_bytes
         for start in range(0, len(self.source), step):
             rows = slice(start, start + step)
-            yield Copy(self.tensor, self.source[rows], self.target[rows])
+            then = self.then if rows.stop >= len(self.source) else None
+            yield Copy(self.tensor, self.source[rows], self.target[rows], then)
 
     @property
     def row_bytes(self) -> int:
@@ -63,30 +65,36 @@ class _Chunk:
             target[...] = self.claim(target)
 
 
+def num_readers() -> int:
+    return min(MAX_READERS, len(os.sched_getaffinity(0)))
+
+
 def transfer(copies: list[Copy], device: Device, advance: Callable[[int], object]) -> None:
     """Make the copies, report the bytes of each piece to `advance`, and wait for the last."""
     copies = [copy for copy in copies if copy.source.size]
     chunk_bytes = max([CHUNK_BYTES, *(copy.row_bytes for copy in copies)])
-    num_readers = min(MAX_READERS, len(os.sched_getaffinity(0)))
+    count = num_readers()
     # Two more chunks than readers: those are on their way to the device.
-    ring = deque(_Chunk(device, chunk_bytes) for _ in range(num_readers + 2))
-    reading: deque[tuple[Future[None], _Chunk, Array]] = deque()
+    ring = deque(_Chunk(device, chunk_bytes) for _ in range(count + 2))
+    reading: deque[tuple[Future[None], _Chunk, Copy]] = deque()
 
     def send_oldest() -> None:
-        filled, chunk, target = reading.popleft()
+        filled, chunk, piece = reading.popleft()
         filled.result()
-        chunk.send(target)
+        chunk.send(piece.target)
+        if piece.then:
+            piece.then()
         ring.append(chunk)
-        advance(target.nbytes)
+        advance(piece.target.nbytes)
 
     try:
-        with ThreadPoolExecutor(num_readers, "pyruntime-load") as readers:
+        with ThreadPoolExecutor(count, "pyruntime-load") as readers:
             for piece in (piece for copy in copies for piece in copy.pieces(chunk_bytes)):
-                if len(reading) == num_readers:
+                if len(reading) == count:
                     send_oldest()
                 chunk = ring.popleft()
                 filled = readers.submit(_read, piece, chunk.claim(piece.target))
-                reading.append((filled, chunk, piece.target))
+                reading.append((filled, chunk, piece))
             while reading:
                 send_oldest()
     finally:

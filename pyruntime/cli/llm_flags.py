@@ -51,7 +51,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "dtype": {"choices": ("auto", *DTYPES), "help": "default: the checkpoint's, where it can be"},
     "quantization": {
         "choices": tuple(ON_LOAD_SCHEMES),
-        "help": "quantise a 16-bit checkpoint as it loads (cpu back end only)",
+        "help": "quantise a 16-bit checkpoint as it loads (not on tensorrt)",
     },
     "device": _number(int, "the GPU's index"),
     "revision": {"help": "a branch, tag or commit on the hub"},

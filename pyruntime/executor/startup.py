@@ -8,6 +8,7 @@ from pyruntime.backends.choice import create_backend, resolve_name
 from pyruntime.checkpoints.loading import load_weights, random_weights, weight_bytes
 from pyruntime.checkpoints.quantized.config import ON_LOAD
 from pyruntime.checkpoints.quantized.loading import load_packed
+from pyruntime.checkpoints.quantized.plan import packed_bytes, plan_packed, staging_bytes
 from pyruntime.checkpoints.weights import on_rank
 from pyruntime.checks import whole_number
 from pyruntime.decoding.batch import BatchDecoder, kernel_specs
@@ -42,16 +43,16 @@ class ModelChoice:
     def check(self, architecture: Architecture) -> None:
         """Refuse what config.json alone shows that this back end cannot run."""
         quantization = architecture.quantization
-        if quantization is None or (name := resolve_name(self.backend, quiet=True)) == "cpu":
+        if quantization is None or resolve_name(self.backend, quiet=True) != "tensorrt":
             return
         if quantization.method == ON_LOAD:
             raise InvalidArgument(
-                f"quantization: quantised weights run only on the cpu back end, not on {name}; "
-                "choose that back end, or leave the setting out"
+                "quantization: quantised weights do not run on the tensorrt back end; "
+                "choose cuda, or leave the setting out"
             )
         raise InvalidArgument(
-            f"model: a quantised checkpoint ({quantization.method}) runs only on the cpu back "
-            f"end, not on {name}; choose that back end, or use the 16-bit original"
+            f"model: a quantised checkpoint ({quantization.method}) does not run on the tensorrt "
+            "back end; choose cuda, or use the 16-bit original"
         )
 
 
@@ -77,14 +78,18 @@ def load_model(
             group.connect_gpu()
         with group.failing_together():
             least_cache = limits.kv_cache_bytes or cache.num_tables * cache.frame_bytes
-            _require_memory(backend, weight_bytes(declared, dtype) + scratch + runner + least_cache)
+            declared = plan_packed(declared, stored.packed_sources(choice.random_weights))
+            weights = weight_bytes(declared, dtype) + packed_bytes(declared)
+            # Staging is given back before the runner and the cache are made.
+            later = max(staging_bytes(declared), runner + least_cache)
+            _require_memory(backend, weights + scratch + later)
             backend.reserve_scratch(scratch)
-            sources = stored.packed_sources(choice.random_weights)
-            declared = load_packed(declared, sources, device, dtype)
+            progress = shard.rank == 0 and not choice.random_weights
+            declared = load_packed(declared, device, dtype, progress)
             if choice.random_weights:
                 model = random_weights(declared, device, dtype)
             else:
-                model = load_weights(declared, stored.tensor, device, dtype, shard.rank == 0)
+                model = load_weights(declared, stored.tensor, device, dtype, progress)
             if device.is_gpu:
                 sampling = kernel_specs(FLOAT32, with_beams=False)
                 preload([*model.kernels(backend), *sampling, pages.EDIT_TABLE])

@@ -2,6 +2,8 @@
 
 Each row has scales of its own, so matrices are joined and cut without changing any value. Column k
 is in group k // group_size, and the last group may be short.
+
+On a GPU every array starts at a multiple of 256 bytes. All are in C order, but for FP8's scales.
 """
 
 from dataclasses import dataclass, field
@@ -21,7 +23,7 @@ class Fp8Matrix:
     """A weight is e4m3(code) * scale."""
 
     codes: Array  # uint8 [rows, columns]
-    scales: Array  # float32 [rows, groups]
+    scales: Array  # float32 [rows, groups], in Fortran order for cuBLASLt
     group_size: int
     dtype: np.dtype = FLOAT32  # of the activations that it multiplies
 

@@ -1,13 +1,12 @@
 """Which of a model's matrices are packed, and where each comes from. Keys are the parts' names."""
 
-import functools
 from collections.abc import Callable, Mapping
 
 from pyruntime.checkpoints.quantized.config import Quantization, Scheme
-from pyruntime.checkpoints.quantized.loading import Source
-from pyruntime.checkpoints.quantized.noise import random_matrix, scheme_of
-from pyruntime.checkpoints.quantized.readers import find_reader
-from pyruntime.checkpoints.quantized.rounding import quantize
+from pyruntime.checkpoints.quantized.noise import random_source, scheme_of
+from pyruntime.checkpoints.quantized.readers import find_source
+from pyruntime.checkpoints.quantized.rounding import rounded_source
+from pyruntime.checkpoints.quantized.source import Source
 from pyruntime.checkpoints.quantized.stored_linear import StoredLinear
 from pyruntime.checkpoints.tensors import StoredTensor
 from pyruntime.checkpoints.weights import Part, find_all
@@ -22,8 +21,8 @@ def stored_sources(
     sources = {}
     for part in _matrices(model):
         linear = StoredLinear(part, tensors, quantization)
-        if read := find_reader(linear):
-            sources[part.name] = Source(read, linear.taken)
+        if source := find_source(linear):
+            sources[part.name] = source
     return sources
 
 
@@ -31,18 +30,16 @@ def rounded_sources(
     model: Model, scheme: Scheme, tensor_of: Callable[[Part], StoredTensor]
 ) -> dict[str, Source]:
     """The blocks' matrices, quantised as they load. The head is too sensitive for that."""
-    sources = {}
-    for part in _matrices(model.blocks):
-        tensor = tensor_of(part)
-        weights = tensor.view().T if part.transposed else tensor.view()
-        sources[part.name] = Source(functools.partial(quantize, weights, scheme), [tensor])
-    return sources
+    return {
+        part.name: rounded_source(tensor_of(part), part.transposed, scheme)
+        for part in _matrices(model.blocks)
+    }
 
 
 def random_sources(model: Model, quantization: Quantization, prefix: str) -> dict[str, Source]:
     """Those of the blocks' matrices that `quantization` names, with `prefix` before them."""
     return {
-        part.name: Source(functools.partial(random_matrix, part, scheme))
+        part.name: random_source(part.shape, scheme)
         for part in _matrices(model.blocks)
         if (scheme := scheme_of(prefix + part.name.removesuffix(".weight"), quantization))
     }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from pyruntime.checkpoints.checkpoint import Checkpoint
 from pyruntime.checkpoints.quantized.config import ON_LOAD, quantization_on_load
-from pyruntime.checkpoints.quantized.loading import Source
+from pyruntime.checkpoints.quantized.source import Source
 from pyruntime.checkpoints.tensors import QUANTIZED_HINT, StoredTensor
 from pyruntime.checkpoints.weights import Part, parts_of
 from pyruntime.errors import InvalidArgument

@@ -27,6 +27,7 @@ from pyruntime.kernels import (
     packed_hopper,
     packed_linear,
     packed_matrix,
+    packing,
     pages,
     publish_outputs,
     quantize,
@@ -88,10 +89,11 @@ def all_specs(target):
         *kernel_specs(FLOAT32),
         *publish_outputs.specs(),
         *log_probs.specs(),
+        *packing.specs(FLOAT32),
         *merge.specs(FLOAT32, FLOAT32),
     ]
     for dtype, head_sizes in ((BFLOAT16, (64, 128)), (FLOAT16, (16, 80, 128, 192, 256))):
-        specs += kernel_specs(dtype) + merge.specs(dtype, dtype)
+        specs += kernel_specs(dtype) + merge.specs(dtype, dtype) + packing.specs(dtype)
         for head_size in head_sizes:
             specs += attention.specs(dtype, head_size, target) + rotary.specs(dtype, head_size)
         specs += embed.specs(dtype) + norm_kernel.specs(dtype) + lora.specs(dtype) + pages.specs()

@@ -10,7 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from pyruntime import Executor
 from pyruntime.checkpoints.quantized.loading import load_packed
+from pyruntime.checkpoints.quantized.plan import plan_packed
+from pyruntime.checkpoints.weights import on_rank
 from pyruntime.dtypes import FLOAT32
+from pyruntime.kernels.arguments import Shard
 from pyruntime.memory.device import HostDevice
 from pyruntime.models.stored_model import StoredModel
 from tests.generating import SMALL, respond
@@ -53,11 +56,12 @@ def save_as_fp8(source, target):
     return changed_copy(source, target / "fp8", packed, quant_method="fp8"), target / "floats"
 
 
-def packed_model(folder, quantization=None, random=False):
+def packed_model(folder, quantization=None, random=False, device=None, shard=None):
     """The model with its quantised matrices loaded, and its other weights still declared."""
-    stored = StoredModel(folder, quantization=quantization)
-    sources = stored.packed_sources(random)
-    return load_packed(stored.architecture.model, sources, HostDevice(), FLOAT32)
+    stored, device = StoredModel(folder, quantization=quantization), device or HostDevice()
+    declared = on_rank(stored.architecture.model, shard or Shard())
+    with device.activate():
+        return load_packed(plan_packed(declared, stored.packed_sources(random)), device, FLOAT32)
 
 
 def logits_of(folder, prompt=TOKENS, **settings):

@@ -39,7 +39,8 @@ def test_fused_projections_become_one_packed_matrix(name):
     matrix = mlp_of(WRITTEN / name).up.weight
     assert isinstance(matrix, Fp8Matrix if "fp8" in name else FourBitMatrix)
     assert matrix.codes.nbytes == 2 * 96 * 64 // (1 if "fp8" in name else 2)
-    assert matrix.codes.flags.c_contiguous and matrix.scales.flags.c_contiguous
+    assert matrix.codes.flags.c_contiguous
+    assert matrix.scales.flags["F" if "fp8" in name else "C"]
 
 
 def test_formats_mix_within_a_fused_projection_and_the_head_may_be_packed():

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyruntime import LLM, Executor, InvalidArgument
-from pyruntime.backends import choice
 from pyruntime.checkpoints.checkpoint import Checkpoint
 from pyruntime.checkpoints.files import Settings
 from pyruntime.checkpoints.quantized.config import read_quantization
@@ -62,15 +61,13 @@ def test_a_scheme_is_refused_by_name(tiny, tmp_path, no_weights_opened, config, 
         Executor(tmp_path, "cpu")
 
 
-@pytest.mark.parametrize("backend", ["cuda", "tensorrt", "auto"])
-def test_gpu_back_ends_refuse_before_any_weights(tiny, monkeypatch, no_weights_opened, backend):
-    monkeypatch.setattr(choice, "gpu_present", lambda: True)
-    where = f"only on the cpu back end, not on {backend.replace('auto', 'cuda')}"
+def test_tensorrt_refuses_before_any_weights(tiny, no_weights_opened):
+    where = "not run on the tensorrt back end; choose cuda"
     for random in (False, True):
-        with pytest.raises(InvalidArgument, match=rf"quantised checkpoint \(awq\) runs {where}"):
-            Executor(WRITTEN / "awq", backend, random_weights=random)
+        with pytest.raises(InvalidArgument, match=rf"quantised checkpoint \(awq\) does {where}"):
+            Executor(WRITTEN / "awq", "tensorrt", random_weights=random)
     with pytest.raises(InvalidArgument, match=f"quantization: .*{where}"):
-        LLM(tiny("llama")[0], backend, quantization="fp8")
+        LLM(tiny("llama")[0], "tensorrt", quantization="fp8")
 
 
 def test_bad_values_of_the_setting(tiny, no_weights_opened):

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from pyruntime import LLM, Executor, InvalidArgument
+from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
+from pyruntime.checkpoints.quantized.rounding import quantize
 from pyruntime.checkpoints.weights import Weight, parts_of
 from pyruntime.kernels.packed import Fp8Matrix
 from pyruntime.models.stored_model import StoredModel
@@ -47,7 +49,11 @@ def rounded_reference(family, folder, quantization):
     sources = stored.packed_sources()
     for part in parts_of(stored.architecture.model):
         if part.name in sources:
-            weights = torch.from_numpy(dequantize(sources[part.name].read()))
+            floats = stored.tensor(part).view()
+            packed = quantize(
+                floats.T if part.transposed else floats, ON_LOAD_SCHEMES[quantization]
+            )
+            weights = torch.from_numpy(dequantize(packed))
             parameter = model.base_model.get_parameter(part.name)
             parameter.data = weights.T if part.transposed else weights
     return model
@@ -106,6 +112,7 @@ def test_random_weights_have_the_layout_of_real_ones(tmp_path, name):
     assert type(random) is type(real)
     assert (random.codes.shape, random.scales.shape) == (real.codes.shape, real.scales.shape)
     assert dequantize(random).std() == pytest.approx(0.02, rel=0.1)
+    assert abs(dequantize(random).mean()) < 0.001
     assert np.isfinite(logits_of(tmp_path, random_weights=True)).all()
 
 

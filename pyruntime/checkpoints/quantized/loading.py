@@ -1,68 +1,110 @@
-"""Puts the quantised weights of a declared model on a device, one linear layer at a time."""
+"""Puts planned matrices on a device, in one allocation. Use `device.activate()`."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from pyruntime.checkpoints.quantized.slicing import arrays_of, join, layout_of, select
-from pyruntime.checkpoints.tensors import StoredTensor
-from pyruntime.checkpoints.weights import Part, Weight, replace_all
-from pyruntime.errors import InvalidArgument
-from pyruntime.kernels.packed import PackedMatrix, Stack
+from pyruntime.checkpoints.loading import transfer_with_progress
+from pyruntime.checkpoints.quantized.plan import (
+    PlannedMatrix,
+    Share,
+    aligned,
+    check_scales,
+    packed_bytes,
+    staging_bytes,
+)
+from pyruntime.checkpoints.quantized.slicing import arrays_of, rows_of
+from pyruntime.checkpoints.tensors import GivenTensor, Tensor
+from pyruntime.checkpoints.transfer import Copy
+from pyruntime.checkpoints.weights import find_all, replace_all
+from pyruntime.dtypes import Array
+from pyruntime.kernels.packed import Fp8Matrix, PackedMatrix
 from pyruntime.memory.device import Device
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Source:
-    """Where the packed matrix of one module comes from."""
-
-    read: Callable[[], PackedMatrix]  # all of it, on the host, maybe as views of `tensors`
-    tensors: Sequence[StoredTensor] = ()
+Matrices = dict[PlannedMatrix, PackedMatrix]
 
 
-def load_packed(tree: T, sources: Mapping[str, Source], device: Device, dtype: np.dtype) -> T:
-    """`tree` with matrices for the parts that `sources` names. Its other weights stay declared."""
+def load_packed(tree: T, device: Device, dtype: np.dtype, progress: bool = True) -> T:
+    """`tree` with its planned matrices loaded and waited for. Its other weights stay declared."""
+    if not find_all(tree, PlannedMatrix):
+        return tree
+    matrices = _allocate(tree, device, dtype)
+    _fill(matrices, device.empty(staging_bytes(tree), np.uint8), device, progress)
+    device.release_unused()
+    for planned, matrix in matrices.items():
+        for share, target in _targets(planned, matrix):
+            _check_made_scales(share, target, device)
+            for tensor in share.source.tensors:
+                tensor.release(tensor.raw())
+    return replace_all(tree, PlannedMatrix, matrices.get)
 
-    def load(weight: Weight) -> Weight | PackedMatrix | Stack:
-        runs: list[Any] = []
-        for is_packed, parts in itertools.groupby(weight.parts, lambda part: part.name in sources):
-            if is_packed:
-                runs += [_upload(each, device, dtype) for each in _read(list(parts), sources)]
-            else:
-                runs.append(dataclasses.replace(weight, parts=tuple(parts)))
-        return runs[0] if len(runs) == 1 else Stack(tuple(runs))
 
-    return replace_all(tree, Weight, load) if sources else tree
-
-
-def _read(parts: list[Part], sources: Mapping[str, Source]) -> list[PackedMatrix]:
-    """What is kept of the parts, in as few matrices as their layouts allow."""
-    names = dict.fromkeys(part.name for part in parts)  # a file may hold them fused
-    with np.errstate(all="ignore"):
-        whole = {name: sources[name].read() for name in names}
-        for name, matrix in whole.items():
-            _check_scales(name, matrix)
-    kept = [select(whole[part.name], *part.kept) for part in parts]
-    matrices = [join(list(alike)) for _, alike in itertools.groupby(kept, layout_of)]
-    for tensor in (tensor for name in names for tensor in sources[name].tensors):
-        tensor.release(tensor.raw())
+def _allocate(tree: object, device: Device, dtype: np.dtype) -> Matrices:
+    memory, start, matrices = device.empty(packed_bytes(tree), np.uint8), 0, {}
+    for planned in find_all(tree, PlannedMatrix):
+        arrays: dict[str, Any] = {}
+        for name, example in arrays_of(planned.first).items():
+            shape, size = planned.shapes[name], planned.sizes[name]
+            flat, start = memory[start : start + size], start + aligned(size)
+            if example.itemsize > 1 or not device.is_gpu:  # CuPy has no FP8 dtypes
+                flat = flat.view(example.dtype)
+            by_column = _is_by_column(planned.first, name)
+            arrays[name] = flat.reshape(shape[::-1]).T if by_column else flat.reshape(shape)
+        matrices[planned] = dataclasses.replace(planned.first, dtype=dtype, **arrays)
     return matrices
 
 
-def _check_scales(name: str, matrix: PackedMatrix) -> None:
-    scales = [array for array in arrays_of(matrix).values() if array.dtype != np.uint8]
-    if not all(np.isfinite(array).all() for array in scales):
-        raise InvalidArgument(
-            f"the checkpoint is damaged: {name} has scales that are infinite or NaN"
-        )
+def _is_by_column(matrix: PackedMatrix, name: str) -> bool:
+    """cuBLASLt takes the scales of FP8 groups in Fortran order. With one group, that is C's."""
+    return isinstance(matrix, Fp8Matrix) and name == "scales" and matrix.scales.shape[1] > 1
 
 
-def _upload(matrix: PackedMatrix, device: Device, dtype: np.dtype) -> PackedMatrix:
-    arrays = {name: device.upload(array) for name, array in arrays_of(matrix).items()}
-    return dataclasses.replace(matrix, dtype=dtype, **arrays)
+def _fill(matrices: Matrices, staging: Array, device: Device, progress: bool) -> None:
+    """Conversions take turns with `staging`, in the order of the device's stream."""
+    copies = []
+    for planned, matrix in matrices.items():
+        if _is_by_column(matrix, "scales"):
+            scales = np.concatenate([share.matrix.scales.T for share in planned.shares], axis=1)
+            copies.append(Copy(GivenTensor("scales", scales), scales, matrix.scales.T))
+        for share, target in _targets(planned, matrix):
+            copies += _copies(share, target, staging, device)
+    transfer_with_progress(copies, device, progress)
+
+
+def _targets(planned: PlannedMatrix, matrix: PackedMatrix) -> Iterator[tuple[Share, PackedMatrix]]:
+    """Each share that has weights, and its rows of `matrix`."""
+    stop = 0
+    for share in planned.shares:
+        start, stop = stop, stop + len(share.matrix)
+        if share.matrix.codes.size:
+            yield share, rows_of(matrix, range(start, stop))
+
+
+def _copies(share: Share, target: PackedMatrix, staging: Array, device: Device) -> Iterator[Copy]:
+    conversion = share.source.conversion
+    for name, values in arrays_of(share.matrix).items():
+        if not (_is_by_column(target, name) or (conversion and name in conversion.fields)):
+            array = getattr(target, name)
+            yield Copy(_tensor_under(values, share), values.view(array.dtype), array)
+    if conversion:
+        values = conversion.input_of(share.part)
+        staged = staging[: values.nbytes].view(values.dtype).reshape(values.shape)
+        convert = functools.partial(conversion.run, staged, share.part, target, device)
+        yield Copy(_tensor_under(values, share), values, staged, convert)
+
+
+def _tensor_under(values: np.ndarray, share: Share) -> Tensor:
+    mapped = (each for each in share.source.tensors if np.may_share_memory(each.raw(), values))
+    return next(mapped, GivenTensor(share.part.name, values))
+
+
+def _check_made_scales(share: Share, target: PackedMatrix, device: Device) -> None:
+    """A weight that is not finite leaves its mark on the one float32 scale of its row."""
+    if share.source.conversion and "scales" in share.source.conversion.fields:
+        of_rows = target.scales if isinstance(target, Fp8Matrix) else target.row_factors
+        check_scales(share.part.name, device.download(of_rows)())

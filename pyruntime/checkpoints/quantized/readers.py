@@ -1,6 +1,6 @@
 """A reader for each file format.
 
-It checks a layer's tensors by their headers, and returns the function that reads them. No reader
+It checks a layer's tensors by their headers, and returns the source that reads them. No reader
 rounds a code or a scale.
 """
 
@@ -16,25 +16,24 @@ from pyruntime.checkpoints.quantized.config import (
     PER_TENSOR,
     refuse,
 )
+from pyruntime.checkpoints.quantized.source import Source, placeholder
 from pyruntime.checkpoints.quantized.stored_linear import StoredLinear
+from pyruntime.checkpoints.quantized.transposing import awq_rows, transposition
 from pyruntime.checkpoints.tensors import FLOAT_TYPES
 from pyruntime.dtypes import E8M0, FLOAT32, ceil_div
-from pyruntime.kernels.packed import Decoder, FourBitMatrix, Fp8Matrix, PackedMatrix
-
-Read = Callable[[], PackedMatrix]
+from pyruntime.kernels.packed import Decoder, FourBitMatrix, Fp8Matrix
 
 _EXPONENT_TYPES = ("U8", "F8_E8M0")
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 
 
-def find_reader(linear: StoredLinear) -> Read | None:
-    """The layer's reader, by its tensors alone; None if it is not quantised.
+def find_source(linear: StoredLinear) -> Source | None:
+    """The layer's source, by its tensors alone; None if it is not quantised.
 
     The lists of layers in a quantization_config are no guide: every library matches them its own
     way.
     """
     weight, packed = linear.type_of("weight"), linear.type_of("weight_packed")
-    reader: Callable[[StoredLinear], Read]
+    reader: Callable[[StoredLinear], Source]
     if linear.type_of("qweight") and linear.quantization.method in ("awq", "gptq", "gptq_v2"):
         reader = _awq if linear.quantization.method == "awq" else _gptq
     elif packed == "I32":
@@ -54,7 +53,7 @@ def find_reader(linear: StoredLinear) -> Read | None:
     return reader(linear)
 
 
-def _fp8(linear: StoredLinear) -> Read:
+def _fp8(linear: StoredLinear) -> Source:
     """Block FP8, and that of compressed-tensors and ModelOpt."""
     codes = linear.take("weight", ["F8_E4M3"], (linear.rows, linear.columns))
     # Despite its name, weight_scale_inv multiplies too.
@@ -66,13 +65,13 @@ def _fp8(linear: StoredLinear) -> Read:
     def read() -> Fp8Matrix:
         grid = scales.raw().reshape(linear.grid(block))
         grid = grid.view(E8M0) if scales.type_code in _EXPONENT_TYPES else grid
-        by_row = grid.astype(FLOAT32)[np.arange(linear.rows) // block[0]]
+        by_row = grid.astype(FLOAT32).T.repeat(block[0], axis=1).T[: linear.rows]
         return Fp8Matrix(codes.raw().view(np.uint8), by_row, block[1])
 
-    return read
+    return Source(read, linear.taken)
 
 
-def _w4a16(linear: StoredLinear) -> Read:
+def _w4a16(linear: StoredLinear) -> Source:
     rows, columns, schemes = linear.rows, linear.columns, linear.schemes("int4")
     codes = linear.take("weight_packed", ["I32"], (rows, ceil_div(columns, 8)))
     blocks = [scheme.block for scheme in schemes] or [PER_CHANNEL]
@@ -87,49 +86,57 @@ def _w4a16(linear: StoredLinear) -> Read:
         by_row = nibbles.unpack(zeros.raw().T).T[:rows] if zeros else None
         return _four_bit(linear, "integer", codes.raw(), scales.raw(), block[1], zeros=by_row)
 
-    return read
+    return Source(read, linear.taken)
 
 
-def _nvfp4(linear: StoredLinear) -> Read:
+def _nvfp4(linear: StoredLinear) -> Source:
     codes = linear.take("weight_packed", ["U8"], (linear.rows, ceil_div(linear.columns, 2)))
     scales, block = linear.take_scales("weight_scale", ["F8_E4M3"], [NVFP4_BLOCK])
     divisor = linear.take("weight_global_scale", FLOAT_TYPES, (), (1,))
-    return lambda: _four_bit(
-        linear, "e2m1", codes.raw(), scales.raw(), block[1], 1 / divisor.raw().astype(FLOAT32)
-    )
+
+    def read() -> FourBitMatrix:
+        return _four_bit(
+            linear, "e2m1", codes.raw(), scales.raw(), block[1], 1 / divisor.raw().astype(FLOAT32)
+        )
+
+    return Source(read, linear.taken)
 
 
-def _modelopt_nvfp4(linear: StoredLinear) -> Read:
+def _modelopt_nvfp4(linear: StoredLinear) -> Source:
     codes = linear.take("weight", ["U8"], (linear.rows, ceil_div(linear.columns, 2)))
     scales, block = linear.take_scales("weight_scale", ["F8_E4M3"], [NVFP4_BLOCK])
     factor = linear.take("weight_scale_2", FLOAT_TYPES, (), (1,))
-    return lambda: _four_bit(linear, "e2m1", codes.raw(), scales.raw(), block[1], factor.raw())
+
+    def read() -> FourBitMatrix:
+        return _four_bit(linear, "e2m1", codes.raw(), scales.raw(), block[1], factor.raw())
+
+    return Source(read, linear.taken)
 
 
-def _mxfp4(linear: StoredLinear) -> Read:
+def _mxfp4(linear: StoredLinear) -> Source:
     codes = linear.take("weight_packed", ["U8"], (linear.rows, ceil_div(linear.columns, 2)))
     scales, block = linear.take_scales("weight_scale", _EXPONENT_TYPES, [MXFP4_BLOCK])
-    return lambda: _four_bit(linear, "e2m1", codes.raw(), scales.raw().view(E8M0), block[1])
+
+    def read() -> FourBitMatrix:
+        return _four_bit(linear, "e2m1", codes.raw(), scales.raw().view(E8M0), block[1])
+
+    return Source(read, linear.taken)
 
 
-def _awq(linear: StoredLinear) -> Read:
+def _awq(linear: StoredLinear) -> Source:
     words, blocks = ceil_div(linear.rows, 8), [each.block for each in linear.schemes("int4")]
     codes = linear.take("qweight", ["I32"], (linear.columns, words))
     scales, block = linear.take_scales("scales", FLOAT_TYPES, blocks, transposed=True)
     zeros = linear.take("qzeros", ["I32"], (linear.grid(block)[1], words))
 
-    def by_row(stored: np.ndarray) -> np.ndarray:
-        ordered = nibbles.unpack(stored).reshape(len(stored), words, 8)[:, :, _AWQ_NIBBLES]
-        return ordered.reshape(len(stored), -1).T[: linear.rows]
-
     def read() -> FourBitMatrix:
-        pairs, points = nibbles.pack(by_row(codes.raw())), by_row(zeros.raw())
-        return _four_bit(linear, "integer", pairs, scales.raw().T, block[1], zeros=points)
+        points = awq_rows(zeros.raw())[: linear.rows]
+        return _four_bit(linear, "integer", None, scales.raw().T, block[1], zeros=points)
 
-    return read
+    return Source(read, linear.taken, transposition(codes, is_awq=True))
 
 
-def _gptq(linear: StoredLinear) -> Read:
+def _gptq(linear: StoredLinear) -> Source:
     rows, columns = linear.rows, linear.columns
     codes = linear.take("qweight", ["I32"], (ceil_div(columns, 8), rows))
     blocks = [scheme.block for scheme in linear.schemes("int4")]
@@ -142,9 +149,9 @@ def _gptq(linear: StoredLinear) -> Read:
 
     def read() -> FourBitMatrix:
         points = _gptq_zeros(linear, zeros.raw())
-        return _four_bit(linear, "integer", codes.raw().T, scales.raw().T, block[1], zeros=points)
+        return _four_bit(linear, "integer", None, scales.raw().T, block[1], zeros=points)
 
-    return read
+    return Source(read, linear.taken, transposition(codes, is_awq=False))
 
 
 def _gptq_zeros(linear: StoredLinear, words: np.ndarray) -> np.ndarray | None:
@@ -160,13 +167,14 @@ def _gptq_zeros(linear: StoredLinear, words: np.ndarray) -> np.ndarray | None:
 def _four_bit(
     linear: StoredLinear,
     decoder: Decoder,
-    words: np.ndarray,
+    words: np.ndarray | None,
     scales: np.ndarray,
     group_size: int,
     factor: np.ndarray | float = 1.0,
     zeros: np.ndarray | None = None,
 ) -> FourBitMatrix:
-    """`words` are the rows' codes in integers of any width, the lowest nibble first."""
-    codes = np.ascontiguousarray(words).view(np.uint8)[:, : ceil_div(linear.columns, 2)]
+    """`words` are the rows' codes in integers of any width, or None if a conversion makes them."""
+    shape = (linear.rows, ceil_div(linear.columns, 2))
+    codes = placeholder(shape, np.uint8) if words is None else words.view(np.uint8)[:, : shape[1]]
     scales, factors = scales.reshape(linear.rows, -1), np.full(linear.rows, factor, FLOAT32)
     return FourBitMatrix(codes, scales, factors, zeros, decoder, linear.columns, group_size)

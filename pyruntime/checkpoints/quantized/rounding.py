@@ -4,12 +4,36 @@ import numpy as np
 
 from pyruntime.checkpoints.quantized import nibbles
 from pyruntime.checkpoints.quantized.config import Scheme
-from pyruntime.checkpoints.quantized.slicing import join
-from pyruntime.dtypes import E4M3, FLOAT16, FLOAT32
+from pyruntime.checkpoints.quantized.slicing import arrays_of, join, select
+from pyruntime.checkpoints.quantized.source import Conversion, Source, placeholder
+from pyruntime.checkpoints.tensors import StoredTensor
+from pyruntime.checkpoints.weights import Part
+from pyruntime.dtypes import E4M3, FLOAT16, FLOAT32, Array, ceil_div
+from pyruntime.kernels import packing
 from pyruntime.kernels.packed import FourBitMatrix, Fp8Matrix, PackedMatrix
+from pyruntime.memory.device import Device
 
 _E4M3_MAX = 448
 _PIECE_SIZE = 1 << 20  # weights that are in float32 at a time
+
+
+def rounded_source(tensor: StoredTensor, transposed: bool, scheme: Scheme) -> Source:
+    """Every rank rounds whole rows, so its scales are those of the whole matrix."""
+    weights = tensor.view().T if transposed else tensor.view()
+    outline = _outline(*weights.shape, scheme)
+
+    def kept_rows(part: Part) -> np.ndarray:
+        return weights[part.kept[0].start : part.kept[0].stop]
+
+    def run(rows: Array, part: Part, target: PackedMatrix, device: Device) -> None:
+        if device.is_gpu:
+            packing.round_rows(rows, outline.group_size, part.kept[1], target)
+        else:
+            kept = select(quantize(rows, scheme), range(len(rows)), part.kept[1])
+            for name, values in arrays_of(kept).items():
+                getattr(target, name)[...] = values
+
+    return Source(lambda: outline, [tensor], Conversion(tuple(arrays_of(outline)), kept_rows, run))
 
 
 def quantize(weights: np.ndarray, scheme: Scheme) -> PackedMatrix:
@@ -20,6 +44,19 @@ def quantize(weights: np.ndarray, scheme: Scheme) -> PackedMatrix:
     if scheme.kind == "fp8":
         return join([_to_fp8(piece) for piece in pieces])
     return join([_to_int4(piece, min(scheme.block[1], columns)) for piece in pieces])
+
+
+def _outline(rows: int, columns: int, scheme: Scheme) -> PackedMatrix:
+    """What `quantize` gives, in placeholders."""
+    if scheme.kind == "fp8":
+        codes = placeholder((rows, columns), np.uint8)
+        return Fp8Matrix(codes, placeholder((rows, 1), FLOAT32), columns)
+    group_size = min(scheme.block[1], columns)
+    grid = (rows, ceil_div(columns, group_size))
+    codes = placeholder((rows, ceil_div(columns, 2)), np.uint8)
+    scales, zeros = placeholder(grid, FLOAT16), placeholder(grid, np.uint8)
+    factors = placeholder((rows,), FLOAT32)
+    return FourBitMatrix(codes, scales, factors, zeros, "integer", columns, group_size)
 
 
 def _to_fp8(weights: np.ndarray) -> Fp8Matrix:

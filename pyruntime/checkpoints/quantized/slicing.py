@@ -21,7 +21,7 @@ def layout_of(matrix: PackedMatrix) -> Hashable:
     """Matrices of one width can be joined if this is the same."""
     if isinstance(matrix, Fp8Matrix):
         return matrix.group_size
-    return matrix.group_size, matrix.decoder, matrix.scales.dtype, matrix.zeros is None
+    return matrix.group_size, matrix.decoder, matrix.scale_type, matrix.zeros is None
 
 
 def join(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
@@ -33,11 +33,19 @@ def join(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
     return dataclasses.replace(matrices[0], **joined)
 
 
-def select(matrix: PackedMatrix, rows: range, columns: range) -> PackedMatrix:
-    """If the columns start inside a group, the result has smaller groups, which repeat scales."""
+def rows_of(matrix: PackedMatrix, rows: range) -> PackedMatrix:
+    """As views, on any device."""
     fields: dict[str, Any] = {
         name: array[rows.start : rows.stop] for name, array in arrays_of(matrix).items()
     }
+    return dataclasses.replace(matrix, **fields)
+
+
+def select(matrix: PackedMatrix, rows: range, columns: range) -> PackedMatrix:
+    """If the columns start inside a group, the result has smaller groups, which repeat scales."""
+    if len(columns) == matrix.shape[1]:
+        return rows_of(matrix, rows)
+    fields: dict[str, Any] = arrays_of(rows_of(matrix, rows))
     start, stop, size = columns.start, columns.stop, matrix.group_size
     is_one_group = start // size == (stop - 1) // size
     fields["group_size"] = len(columns) if columns and is_one_group else math.gcd(size, start)

@@ -1,0 +1,102 @@
+"""Works out each packed matrix's layout and size, before the device's memory is taken."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from pyruntime.checkpoints.loading import ALIGNMENT
+from pyruntime.checkpoints.quantized.slicing import arrays_of, layout_of, select
+from pyruntime.checkpoints.quantized.source import Source
+from pyruntime.checkpoints.transfer import num_readers
+from pyruntime.checkpoints.weights import Part, Weight, find_all, replace_all
+from pyruntime.dtypes import E8M0, ceil_div
+from pyruntime.errors import InvalidArgument
+from pyruntime.kernels.packed import PackedMatrix, Stack
+
+T = TypeVar("T")
+
+
+class Share(NamedTuple):
+    """What is kept of a part, on the host."""
+
+    part: Part
+    source: Source
+    matrix: PackedMatrix
+
+
+class PlannedMatrix:
+    """One matrix on the device: the rows of shares of one layout, one after the other."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self.shares, self.first = shares, shares[0].matrix
+        rows = sum(len(share.matrix) for share in shares)
+        arrays = arrays_of(self.first)
+        self.shapes = {name: (rows, *array.shape[1:]) for name, array in arrays.items()}
+        self.sizes = {name: math.prod(self.shapes[name]) * arrays[name].itemsize for name in arrays}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(aligned, self.sizes.values()))
+
+
+def plan_packed(tree: T, sources: Mapping[str, Source]) -> T:
+    """`tree` with `PlannedMatrix`es for the parts that `sources` names. No code is read yet."""
+    if not sources:
+        return tree
+    with ThreadPoolExecutor(num_readers(), "pyruntime-load") as readers:
+        whole = dict(zip(sources, readers.map(_read, sources, sources.values()), strict=True))
+
+    def share_of(part: Part) -> Share:
+        return Share(part, sources[part.name], select(whole[part.name], *part.kept))
+
+    def plan(weight: Weight) -> Weight | PlannedMatrix | Stack:
+        runs: list[Any] = []
+        for is_packed, parts in itertools.groupby(weight.parts, lambda part: part.name in sources):
+            if is_packed:
+                groups = itertools.groupby(map(share_of, parts), lambda s: layout_of(s.matrix))
+                runs += [PlannedMatrix(list(alike)) for _, alike in groups]
+            else:
+                runs.append(dataclasses.replace(weight, parts=tuple(parts)))
+        return runs[0] if len(runs) == 1 else Stack(tuple(runs))
+
+    return replace_all(tree, Weight, plan)
+
+
+def packed_bytes(tree: object) -> int:
+    """The device memory that the planned matrices of `tree` take."""
+    return sum(matrix.nbytes for matrix in find_all(tree, PlannedMatrix))
+
+
+def staging_bytes(tree: object) -> int:
+    """The further device memory that they need while they load: the largest conversion's input."""
+    shares = (share for matrix in find_all(tree, PlannedMatrix) for share in matrix.shares)
+    inputs = (s.source.conversion.input_of(s.part) for s in shares if s.source.conversion)
+    return max((each.nbytes for each in inputs), default=0)
+
+
+def aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+
+
+def check_scales(name: str, scales: np.ndarray) -> None:
+    """Goes by the bits of the largest magnitude, because NumPy is slow with narrow floats."""
+    bits = scales.view(f"u{scales.itemsize}")
+    magnitudes = bits if scales.dtype == E8M0 else bits & (np.iinfo(bits.dtype).max >> 1)
+    if not np.isfinite(np.array(magnitudes.max(initial=0)).view(scales.dtype)):
+        raise InvalidArgument(
+            f"the checkpoint is damaged: {name} has scales that are infinite or NaN"
+        )
+
+
+def _read(name: str, source: Source) -> PackedMatrix:
+    with np.errstate(all="ignore"):
+        matrix = source.read()
+        for array in arrays_of(matrix).values():
+            if array.dtype != np.uint8:
+                check_scales(name, array if any(array.strides) else array[:1])
+    return matrix
