@@ -5,7 +5,7 @@
 // A rank keeps `kept_columns` from `first_column` on, with the scales of the whole row. Rounding
 // does the host's float32 operations in the host's order, so both give the same bits. The copy from
 // the host bounds the speed of all three.
-#include "../common.cuh"
+#include "../fp8.cuh"
 
 using byte = unsigned char;
 
@@ -21,13 +21,6 @@ DEVICE u32 block_max_bits(u32 bits) { return block_reduce<u32, warp_max_bits>(bi
 // Weights that are all 0 would get a scale of 0. NaN stays.
 DEVICE float at_least(float scale, float least) { return scale < least ? least : scale; }
 
-DEVICE byte nearest_e4m3(float x) {
-  const float size = fminf(fabsf(x), 448.0f);
-  const u32 bits = __float_as_uint(size), rounded = bits + 0x7ffff + (bits >> 20 & 1);
-  const u32 code = size < 0x1p-6f ? __float2uint_rn(size * 512.0f) : (rounded >> 20) - (120 << 3);
-  return code | (__float_as_uint(x) >> 24 & 0x80);
-}
-
 // A block for each row.
 template <typename T>
 __global__ void round_to_fp8(byte* codes, float* scales, const T* weights, int columns,
@@ -39,10 +32,11 @@ __global__ void round_to_fp8(byte* codes, float* scales, const T* weights, int c
   for (int column = threadIdx.x; column < columns; column += blockDim.x) {
     largest = max(largest, magnitude_bits(to_float(weights[column])));
   }
-  const float scale = at_least(__uint_as_float(block_max_bits(largest)) / 448.0f, LEAST_FLOAT32);
+  const float scale = at_least(__uint_as_float(block_max_bits(largest)) / E4M3_MAX, LEAST_FLOAT32);
   if (threadIdx.x == 0) scales[row] = scale;
   for (int i = threadIdx.x; i < kept_columns; i += blockDim.x) {
-    codes[row * kept_columns + i] = nearest_e4m3(to_float(weights[first_column + i]) / scale);
+    const float scaled = to_float(weights[first_column + i]) / scale;
+    codes[row * kept_columns + i] = byte(pack_e4m3_pair(scaled, 0.0f));
   }
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import gc
 import json
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from scripts.benchmarks import (
     helix,
     memory,
     merge,
+    quantized,
     sampling,
     server,
     serving,
@@ -35,6 +37,8 @@ def main() -> None:
         "sampling": sampling.run,
         "workloads": workloads.run,
         "pauses": workloads.pauses,
+        **{form: functools.partial(quantized.speed, form) for form in quantized.FORMS},
+        "loading": quantized.loading,
         "cuda": lambda: _generation("cuda"),
         "tensorrt": lambda: _generation("tensorrt"),
         "transformers": _transformers,

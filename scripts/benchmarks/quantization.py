@@ -1,10 +1,12 @@
-"""How far quantised models are from their original, on the cpu back end.
+"""How far quantised models are from their original in float32.
 
-Usage: python -m scripts.benchmarks.quantization MODEL [fp8 | int4 | QUANTISED_FOLDER]...
+On `cuda`, steps of up to 64 tokens are weight-only, and longer ones round the activations of FP8
+matrices, so each variant is run both ways.
 """
 
-import sys
+import argparse
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -12,33 +14,50 @@ from pyruntime import LLM, Executor, InferenceRequest
 
 _PASSAGES = ("assignment", "execmodel", "function", "import", "objects", "string-methods", "try")
 _PASSAGE_TOKENS = 512
+_STEP_TOKENS = {"cpu": [_PASSAGE_TOKENS], "cuda": [64, _PASSAGE_TOKENS]}
+_ON_LOAD = {"unquantised": None, "fp8": "fp8", "int4": "int4"}
+_LIMITS: dict[str, Any] = {"max_batch_size": 1, "max_beam_width": 1, "kv_cache_bytes": 256 << 20}
 
 
 def log_probs(executor: Executor, tokens: list[int]) -> np.ndarray:
     fields = {"input_ids": tokens, "max_new_tokens": 1, "return_context_logits": True}
-    logits = executor.submit(InferenceRequest(1, fields)).result().context_logits
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    logits: Any = executor.submit(InferenceRequest(1, fields)).result().context_logits
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    totals = np.exp(shifted).sum(axis=1, keepdims=True, dtype=np.float64)
+    return shifted - np.log(totals).astype(np.float32)
 
 
-def main(model: str, *variants: str) -> None:
-    with LLM(model, "cpu") as llm:
+def loss(executor: Executor, passages: list[list[int]], originals: list[np.ndarray]) -> str:
+    divergence = agreeing = 0.0
+    for tokens, original in zip(passages, originals, strict=True):
+        rounded = log_probs(executor, tokens)
+        divergence += (np.exp(original) * (original - rounded)).sum(dtype=np.float64)
+        agreeing += (original.argmax(axis=1) == rounded.argmax(axis=1)).sum()
+    count = sum(map(len, passages))
+    return (
+        f"KL {divergence / count:.4f}, the same top token at {agreeing / count:.0%} of {count} "
+        "positions"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("variants", nargs="+", help=f"{', '.join(_ON_LOAD)} or a quantised folder")
+    parser.add_argument("--backend", choices=_STEP_TOKENS, default="cpu")
+    flags = parser.parse_args()
+    with LLM(flags.model, "cpu") as llm:
         passages = [llm.tokenizer.encode(topics[name])[:_PASSAGE_TOKENS] for name in _PASSAGES]
         originals = [log_probs(llm.executor, tokens) for tokens in passages]
-    count = sum(map(len, passages))
-    for variant in variants:
-        source, setting = (model, variant) if variant in ("fp8", "int4") else (variant, None)
-        divergence = agreeing = 0.0
-        with Executor(source, "cpu", quantization=setting) as executor:
-            for tokens, original in zip(passages, originals, strict=True):
-                rounded = log_probs(executor, tokens)
-                divergence += (np.exp(original) * (original - rounded)).sum()
-                agreeing += (original.argmax(axis=1) == rounded.argmax(axis=1)).sum()
-        print(
-            f"{variant}: KL {divergence / count:.3f}, the same top token at "
-            f"{agreeing / count:.0%} of {count} positions"
-        )
+    for variant in flags.variants:
+        source, setting = flags.model if variant in _ON_LOAD else variant, _ON_LOAD.get(variant)
+        for step in _STEP_TOKENS[flags.backend]:
+            with Executor(
+                source, flags.backend, quantization=setting, max_step_tokens=step, **_LIMITS
+            ) as executor:
+                figures = loss(executor, passages, originals)
+            print(f"{variant}, steps of {step} tokens: {figures}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

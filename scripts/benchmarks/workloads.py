@@ -54,15 +54,18 @@ def run() -> Iterator[Result]:
     for shape, recorded in VLLM.items():
         with random_llm(shape, "cuda", **SETTINGS) as llm:
             for (name, workload), peer in zip(WORKLOADS.items(), recorded, strict=True):
-                timed = _timed_run(llm, workload)
-                seconds, tokens = min([timed(), timed(), timed()][1:]), sum(workload.outputs)
-                unit, value = (
-                    ("tokens/s", tokens / seconds) if tokens > 1 else ("ms", 1e3 * seconds)
-                )
+                unit, value, seconds = measure(llm, workload)
                 yield Result(f"{shape} beside vLLM", name, unit, value, {"vLLM (recorded)": peer})
                 if name == "batch 256":
-                    busy = timing.gpu_busy_seconds(timed) / seconds
+                    busy = timing.gpu_busy_seconds(_timed_run(llm, workload)) / seconds
                     yield Result("GPU busy", f"{shape}, {name}", "%", 100 * busy)
+
+
+def measure(llm: LLM, workload: Workload) -> tuple[str, float, float]:
+    """The unit, the figure and the seconds of the better of two runs, after one not counted."""
+    timed = _timed_run(llm, workload)
+    seconds, tokens = min([timed(), timed(), timed()][1:]), sum(workload.outputs)
+    return ("tokens/s", tokens / seconds, seconds) if tokens > 1 else ("ms", 1e3 * seconds, seconds)
 
 
 def pauses() -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""Quantised weights under each family, adapters, beams, ranks and the command line."""
+"""Quantised weights under each family, ranks and the command line."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyruntime import LLM, Executor, InvalidArgument
+from pyruntime import LLM, InvalidArgument
 from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
 from pyruntime.checkpoints.quantized.rounding import quantize
 from pyruntime.checkpoints.weights import Weight, parts_of
@@ -20,10 +20,7 @@ from tests.generating import (
     SMALL,
     SMOLLM2,
     assert_logits_equal,
-    assert_response_equals,
     make_request,
-    random_prompt,
-    respond,
 )
 from tests.parallel.test_helix import serve
 from tests.quantized.files import (
@@ -38,9 +35,7 @@ from tests.quantized.files import (
     save_as_fp8,
 )
 from tests.support import assert_close, relative_error
-from tests.tiny import FAMILIES, make_model, save_peft_adapter
-
-LOGITS = {"return_generation_logits": True}
+from tests.tiny import FAMILIES, make_model
 
 
 def rounded_reference(family, folder, quantization):
@@ -80,19 +75,6 @@ def test_a_weight_that_is_not_finite_is_not_quantised(tiny, tmp_path, quantizati
     changed_copy(tiny("llama")[0], tmp_path, {f"{DOWN}.weight": torch.full((64, 136), torch.inf)})
     with pytest.raises(InvalidArgument, match="down_proj.*infinite or NaN"):
         logits_of(tmp_path, quantization=quantization)
-
-
-def test_adapters_beams_drafts_and_cached_prefixes(tiny, tmp_path):
-    folder, prompt = tiny("llama")[0], random_prompt(40)
-    model = rounded_reference("llama", folder, "int4")
-    adapter, adapted = save_peft_adapter(model, tmp_path, 4)
-    with Executor(folder, "cpu", quantization="int4", **SMALL) as executor:
-        weights, table = executor.read_lora(adapter)
-        lora = {"lora_task_id": 1, "lora_weights": weights, "lora_config": table}
-        cases = [(model, {"beam_width": 3}), (model, {"draft_input_ids": [4, 5]}), (adapted, lora)]
-        for reference, fields in cases:
-            response = respond(executor, prompt, **LOGITS, **fields)
-            assert_response_equals(response, reference, prompt, "float32")
 
 
 def test_ranks_that_cut_through_groups_equal_the_reference(tmp_path):

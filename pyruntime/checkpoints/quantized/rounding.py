@@ -20,7 +20,7 @@ _PIECE_SIZE = 1 << 20  # weights that are in float32 at a time
 def rounded_source(tensor: StoredTensor, transposed: bool, scheme: Scheme) -> Source:
     """Every rank rounds whole rows, so its scales are those of the whole matrix."""
     weights = tensor.view().T if transposed else tensor.view()
-    outline = _outline(*weights.shape, scheme)
+    outline = _outline(len(weights), weights.shape[1], scheme)
 
     def kept_rows(part: Part) -> np.ndarray:
         return weights[part.kept[0].start : part.kept[0].stop]
