@@ -49,6 +49,18 @@ DEVICE Vector<T> widen_e4m3(uint2 codes) {
                      e4m3_pair<T, 0, 1>(codes.y), e4m3_pair<T, 2, 3>(codes.y))};
 }
 
+// Four codes as two pairs of f16, in their order. A NaN code gives NaN, or 480 before sm_89.
+DEVICE uint2 e4m3_quad_to_f16(u32 codes) {
+#if __CUDA_ARCH__ >= 890
+  uint2 pairs;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs.x) : "h"(u16(codes)));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs.y) : "h"(u16(codes >> 16)));
+  return pairs;
+#else
+  return make_uint2(e4m3_pair<f16, 0, 1>(codes), e4m3_pair<f16, 2, 3>(codes));
+#endif
+}
+
 // What the cvt of sm_89 does, for the cards before it.
 DEVICE u32 round_to_e4m3(float x) {
   if (x != x) return 0x7f;

@@ -17,7 +17,7 @@ MAX_REQUEST_BYTES = 8 << 30  # of one tensor, or of a serialised request
 _SYNONYMS = {
     "bad_words": ("bad_words_ids",),
     "beam_width": ("num_beams", "use_beam_search"),
-    "dtype": ("torch_dtype", "kv_cache_dtype"),
+    "dtype": ("torch_dtype",),
     "device": ("device_map",),
     "embedding_bias": ("logit_bias", "sequence_bias"),
     "kv_cache_bytes": ("gpu_memory_utilization", "kv_cache_memory_bytes"),

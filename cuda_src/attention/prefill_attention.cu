@@ -5,12 +5,14 @@
 // A task of plan.cuh has at most 16 queries for each warp. A block streams its keys through two
 // buffers, 8 WARPS at a time, each warp copying the keys or the values of one page. Bound by the
 // tensor cores. This runs on every GPU; prefill_attention_hopper.cu is faster where it can run.
+// Pages of FP8 wait in registers during a round, and are then widened into the same buffers.
 #include "attention.cuh"
+#include "fp8_cache.cuh"
 
-template <typename T, int HEAD_SIZE, int WARPS>
+template <typename T, int HEAD_SIZE, int WARPS, typename Cache = PagedCache<T>>
 __global__ void __launch_bounds__(WARPS* WARP)
     prefill_attention(AttentionOutput<T> out, Plan plan, TokenBatch batch, Window window,
-                      float scale, PagedCache<T> cache, const T* queries, i64 query_stride) {
+                      float scale, Cache cache, const T* queries, i64 query_stride) {
   constexpr int KEYS = 8 * WARPS, PAGES = KEYS / PAGE_SIZE;
   using QueryTile = Tile<16 * WARPS, HEAD_SIZE>;
   using KeyTile = Tile<KEYS, HEAD_SIZE>;
@@ -35,11 +37,16 @@ __global__ void __launch_bounds__(WARPS* WARP)
     }
     const VisiblePages visible = task.pages(batch, window);
     int next_page = visible.page(task.first_page + warp_id() / 2);
+    [[maybe_unused]] HeldCodes<HEAD_SIZE> held;
     auto fetch = [&](int first_page) {
       const int number = first_page + warp_id() / 2, half = warp_id() % 2;
-      const int written = task.last_position() + 1 - visible.first_position(batch, number);
-      half_of(first_page, half)
-          .copy_page(warp_id() / 2 * 16, cache, next_page, half, task.kv_head, written);
+      if constexpr (is_fp8<Cache>) {
+        held.load(cache, next_page, half, task.kv_head);
+      } else {
+        const int written = task.last_position() + 1 - visible.first_position(batch, number);
+        half_of(first_page, half)
+            .copy_page(warp_id() / 2 * 16, cache, next_page, half, task.kv_head, written);
+      }
       commit_copies();
       next_page = visible.page(number + PAGES);
     };
@@ -47,6 +54,9 @@ __global__ void __launch_bounds__(WARPS* WARP)
     Softmax softmax;
     fetch(task.first_page);
     for (int first_page = task.first_page; first_page < task.end_page; first_page += PAGES) {
+      if constexpr (is_fp8<Cache>) {
+        held.template widen<T>(half_of(first_page, warp_id() % 2), warp_id() / 2 * 16);
+      }
       wait_copies<0>();
       __syncthreads();
       fetch(first_page + PAGES);
@@ -62,6 +72,7 @@ __global__ void __launch_bounds__(WARPS* WARP)
       softmax.gather(scores, half_of(first_page, 1), scale);
     }
 
+    if constexpr (is_fp8<Cache>) softmax.rescale({cache.value_scale, cache.value_scale});
     softmax.store_task(out, plan, task, first_query, scale);
     wait_copies<0>();
     __syncthreads();

@@ -6,6 +6,7 @@
 // projection ahead still runs. A lane holds eight pairs of a head. Bound by latency in decoding,
 // and by memory bandwidth in prefill.
 #include "../paged_cache.cuh"
+#include "fp8_cache.cuh"
 
 // The first TURNED pairs are (i, i + TURNED). The dimensions that do not turn are paired up alike.
 template <int HEAD_SIZE, int TURNED>
@@ -34,10 +35,29 @@ struct Pairs {
       for (int i = 0; i < 8; ++i) head[dimension(first_pair + i, side)] = from_float<T>(values[i]);
     }
   }
+
+  static DEVICE void store_codes(e4m3* head, int first_pair, int side, const float (&values)[8],
+                                 float factor) {
+    u32 words[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float* four = values + 4 * i;
+      words[i] =
+          pack_e4m3_quad(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+    }
+    if constexpr (TURNED % 8 == 0) {
+      *reinterpret_cast<uint2*>(head + dimension(first_pair, side)) =
+          make_uint2(words[0], words[1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        head[dimension(first_pair + i, side)].bits = words[i / 4] >> i % 4 * 8;
+    }
+  }
 };
 
-template <typename T, int HEAD_SIZE, int TURNED>
-__global__ void rotate_and_append(T* qkv, int heads, PagedCache<T> cache, TokenBatch batch,
+template <typename T, int HEAD_SIZE, int TURNED, typename Cache = PagedCache<T>>
+__global__ void rotate_and_append(T* qkv, int heads, Cache cache, TokenBatch batch,
                                   const float* frequencies, float rotary_scale, float query_growth,
                                   int growth_period, const T* query_norm, const T* key_norm,
                                   float eps, float norm_offset) {
@@ -101,8 +121,16 @@ __global__ void rotate_and_append(T* qkv, int heads, PagedCache<T> cache, TokenB
     }
     if (!is_query) {
       if (!cache.holds(page)) continue;
-      place = cache.block(page, is_value, head - heads - is_value * kv_heads, HEAD_SIZE) +
-              position % PAGE_SIZE * HEAD_SIZE;
+      auto* slot = cache.block(page, is_value, head - heads - is_value * kv_heads, HEAD_SIZE) +
+                   position % PAGE_SIZE * HEAD_SIZE;
+      if constexpr (is_fp8<Cache>) {
+        const float factor = __frcp_rn(is_value ? cache.value_scale : cache.key_scale);
+        Head::store_codes(slot, first_pair, 0, low, factor);
+        Head::store_codes(slot, first_pair, 1, high, factor);
+        continue;
+      } else {
+        place = slot;
+      }
     }
     Head::store(place, first_pair, 0, low);
     Head::store(place, first_pair, 1, high);

@@ -8,7 +8,7 @@ from typing import Any
 from pyruntime.backends.choice import BACKENDS, DTYPES
 from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
 from pyruntime.decoding.sampling import OPTIONS as SAMPLING_OPTIONS
-from pyruntime.executor.limits import Limits
+from pyruntime.executor.limits import KV_CACHE_DTYPES, Limits
 from pyruntime.frontend.options import DEFAULT_NEW_TOKENS
 from pyruntime.frontend.parsing import FORMATS
 from pyruntime.server.config import DEFAULT_QUEUE_SIZE
@@ -64,6 +64,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     ),
     "max_adapters": _number(int, f"LoRA adapters kept on the device ({Limits.max_adapters})"),
     "kv_cache_bytes": _number(int, "the size of the KV cache (most of the free memory)"),
+    "kv_cache_dtype": {"choices": KV_CACHE_DTYPES, "help": "fp8 holds twice the tokens (auto)"},
     "max_attention_window": _number(int, "positions that a token attends to (all)"),
     "sink_token_length": _number(int, "first positions that stay in that window (0)"),
     "message_format": {

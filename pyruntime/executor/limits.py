@@ -12,6 +12,8 @@ from pyruntime.models.architecture import Architecture
 from pyruntime.operations.attention import check_window
 from pyruntime.parallel.world import WorldConfig
 
+KV_CACHE_DTYPES = ("auto", "fp8")
+
 _MAX_ROWS = 4096
 _MAX_STEP_TOKENS = 32_768
 # However few the rows, a step of this many tokens fits a graph, which spares the host every launch.
@@ -28,6 +30,7 @@ class LimitSettings(TypedDict, total=False):
     max_queue_size: int | None
     max_adapters: int | None
     kv_cache_bytes: int | None
+    kv_cache_dtype: str | None
     max_attention_window: int | None
     sink_token_length: int | None
 
@@ -53,6 +56,7 @@ class Limits:
     max_queue_size: int = 65_536
     max_adapters: int = 64
     kv_cache_bytes: int | None = None
+    kv_cache_dtype: str = "auto"
     max_attention_window: int | None = None
     sink_token_length: int = 0
 
@@ -75,6 +79,11 @@ class Limits:
         for name, high in highest.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(value, name, 1, high))
+        if not isinstance(self.kv_cache_dtype, str) or self.kv_cache_dtype not in KV_CACHE_DTYPES:
+            raise InvalidArgument(
+                'kv_cache_dtype: expected "auto", which follows dtype, or "fp8", '
+                f"got {self.kv_cache_dtype!r:.60}"
+            )
         _ = self.window
 
     @property

@@ -9,19 +9,21 @@ from pyruntime.checkpoints.loading import load_weights, random_weights, weight_b
 from pyruntime.checkpoints.quantized.config import ON_LOAD
 from pyruntime.checkpoints.quantized.loading import load_packed
 from pyruntime.checkpoints.quantized.plan import packed_bytes, plan_packed, staging_bytes
-from pyruntime.checkpoints.weights import on_rank
+from pyruntime.checkpoints.weights import find_all, on_rank
 from pyruntime.checks import whole_number
 from pyruntime.decoding.batch import BatchDecoder, kernel_specs
 from pyruntime.dtypes import BFLOAT16, FLOAT32, dtype_name
 from pyruntime.errors import InvalidArgument, OutOfMemory
 from pyruntime.executor.limits import Limits
 from pyruntime.kernels import pages
+from pyruntime.kernels.arguments import FP8_CODES, CacheScales
 from pyruntime.kernels.loader import preload
 from pyruntime.kvcache.layout import CacheLayout
 from pyruntime.layers.model import Model
 from pyruntime.memory.cuda import cupy
 from pyruntime.memory.device import CudaDevice
 from pyruntime.models.architecture import Architecture
+from pyruntime.models.cache_scales import with_fp8_cache
 from pyruntime.models.stored_model import StoredModel
 from pyruntime.parallel.group import Group
 from pyruntime.parallel.world import WorldConfig
@@ -65,12 +67,17 @@ def load_model(
         backend = _create_backend(architecture, choice, limits, group)
         is_compared = shard.size > 1 and not choice.random_weights
         digest = stored.fingerprint() if is_compared else None
-    settings = dataclasses.asdict(limits)
+        whole = architecture.model
+        if fp8_cache := limits.kv_cache_dtype == "fp8":
+            whole = with_fp8_cache(whole, {} if choice.random_weights else stored.cache_scales())
+    settings = {**dataclasses.asdict(limits), "cache_scales": find_all(whole, CacheScales)}
     group.require_same(checkpoint=digest, backend=backend.name, dtype=backend.dtype, **settings)
 
-    device, dtype, declared = backend.device, backend.dtype, on_rank(architecture.model, shard)
+    device, dtype, declared = backend.device, backend.dtype, on_rank(whole, shard)
     specs = [block.mixer.cache for block in declared.blocks]
-    cache = CacheLayout.of(specs, dtype, length, limits.window, shard.size)
+    cache = CacheLayout.of(
+        specs, FP8_CODES if fp8_cache else dtype, length, limits.window, shard.size
+    )
     scratch = _scratch_bytes(architecture, backend)
     runner = _runner_bytes(architecture.sizes.vocabulary, length, limits, cache, backend)
     with device.activate():

@@ -14,6 +14,7 @@ Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 PAGE_SIZE = 16  # positions in one page of the KV cache
 MAX_LORA_PARTS = 4  # Q, K and V, and all three as one
 UNLIMITED = 2**31 - 1  # a window that hides nothing
+FP8_CODES = np.dtype(np.uint8)  # the type of an FP8 cache, since CuPy has none for E4M3
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class Rotary:
     scale: float = 1.0  # multiplies cosine and sine (YaRN, LongRoPE)
     query_growth: float = 0.0
     growth_period: int = UNLIMITED
+
+
+@dataclass(frozen=True)
+class CacheScales:
+    """An FP8 cache holds the E4M3 codes of keys / key and values / value."""
+
+    key: float = 1.0
+    value: float = 1.0
 
 
 @dataclass(frozen=True)

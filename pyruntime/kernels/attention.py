@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyruntime.dtypes import FLOAT32, Array, ceil_div
-from pyruntime.kernels.arguments import PAGE_SIZE, TokenBatch, Window
+from pyruntime.kernels.arguments import PAGE_SIZE, CacheScales, TokenBatch, Window
 from pyruntime.kernels.attention_plan import PLAN_ATTENTION, Plan, Sharing, Tokens, make_plan
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
-from pyruntime.kernels.paged_cache import batch_struct, cache_struct, window_struct
+from pyruntime.kernels.paged_cache import batch_struct, cache_struct, cache_type, window_struct
 from pyruntime.kernels.tensor_map import Axis, tensor_map
 from pyruntime.memory.cuda import cupy
 
@@ -26,8 +26,8 @@ class _Launch(NamedTuple):
     sharing: Sharing
 
 
-def specs(dtype: np.dtype, head_size: int, target: Target) -> list[KernelSpec]:
-    launches = (*_decodes(dtype, head_size, target), _prefill(dtype, head_size, target))
+def specs(dtype: np.dtype, head_size: int, target: Target, fp8: bool = False) -> list[KernelSpec]:
+    launches = (*_decodes(dtype, head_size, target, fp8), _prefill(dtype, head_size, target, fp8))
     return [PLAN_ATTENTION, *(launch.kernel for launch in launches), _merge_spec(dtype)]
 
 
@@ -39,24 +39,32 @@ def attend(
     scale: float,
     out: Array,
     stats: Array | None = None,
+    scales: CacheScales | None = None,
 ) -> None:
     """Attention of `queries` [tokens, heads, head_size] over one layer's `cache`.
 
     `out` is [tokens, heads, head_size] or, for Helix, [groups, tokens, heads / groups, head_size].
-    `stats` has the same leading axes, and holds (max, sum).
+    `stats` has the same leading axes, and holds (max, sum). An FP8 cache, and no other, comes
+    with `scales`.
     """
     tokens, heads, head_size = queries.shape
     target, plans = current_target(), {} if batch.plans is None else batch.plans
+    fp8, scale = scales is not None, scale * (scales.key if scales else 1)
     if queries.strides[0] <= 0:  # a tensor map cannot step backwards
         target = replace(target, hopper=False)
-    context = (batch_struct(batch), window_struct(window), float(scale), cache_struct(cache))
+    context = (
+        batch_struct(batch),
+        window_struct(window),
+        float(scale),
+        cache_struct(cache, scales),
+    )
     by_pointer = (queries, queries.strides[0] // queries.itemsize)
     for wanted in (Tokens.RUNS, Tokens.SINGLES) if batch.has_runs else (Tokens.ALL,):
         if wanted is Tokens.RUNS:
-            launch = _prefill(queries.dtype, head_size, target)
+            launch = _prefill(queries.dtype, head_size, target, fp8)
         else:
             most_singles = min(tokens, len(batch.page_table)) if batch.has_runs else tokens
-            launch = _decode(queries.dtype, head_size, target, most_singles * cache.shape[2])
+            launch = _decode(queries.dtype, head_size, target, fp8, most_singles * cache.shape[2])
         key = (window, wanted, launch.sharing, heads, cache.shape[2], launch.tile_queries)
         if not (planned_earlier := key in plans):
             plans[key] = make_plan(batch, *key)
@@ -65,7 +73,7 @@ def attend(
         inputs: tuple[Any, ...] = (*context, *by_pointer)
         if wanted is not Tokens.RUNS:
             inputs = (planned_earlier, *inputs)
-        elif _suits_hopper(head_size, target):
+        elif _suits_hopper(head_size, target) and not fp8:
             inputs = (*context, _tensor_maps(cache, queries, plan))
         parts = cupy.empty(plan.most_part_queries * (head_size + 2), FLOAT32)
         part_stats = parts.data.ptr + plan.most_part_queries * head_size * parts.itemsize
@@ -97,29 +105,30 @@ def _row_bytes(head_size: int) -> int:
     return ceil_div(head_size, 64) * 128
 
 
-def _decode(dtype: np.dtype, head_size: int, target: Target, tasks: int) -> _Launch:
+def _decode(dtype: np.dtype, head_size: int, target: Target, fp8: bool, tasks: int) -> _Launch:
     """Starting a task is slow, so the more tasks there are, the smaller and more the blocks."""
-    launches = _decodes(dtype, head_size, target)
+    launches = _decodes(dtype, head_size, target, fp8)
     return next((launch for launch in launches if tasks <= launch.sharing.blocks), launches[-1])
 
 
 # Wide heads get fewer warps, so that every portable block fits the 99 KiB of the smallest GPUs.
 @functools.cache
-def _decodes(dtype: np.dtype, head_size: int, target: Target) -> list[_Launch]:
-    ring_bytes, launches = _DECODE_STAGES * 2 * PAGE_SIZE * _row_bytes(head_size), []
+def _decodes(dtype: np.dtype, head_size: int, target: Target, fp8: bool) -> list[_Launch]:
+    row_bytes, queries = (_row_bytes(head_size // 2), 8) if fp8 else (_row_bytes(head_size), 16)
+    ring_bytes, launches = _DECODE_STAGES * 2 * PAGE_SIZE * row_bytes, []
     resident_warps = min(target.max_shared_bytes // ring_bytes, 16)
     for warps in (4, 2, 1) if head_size <= 128 else (2, 1):
-        shape = (head_size, warps, _DECODE_STAGES)
+        shape = (head_size, warps, _DECODE_STAGES, *cache_type(fp8))
         kernel = spec("attention/decode_attention.cu", "decode_attention", dtype, *shape)
         blocks = target.multiprocessors * (resident_warps // warps)
         sharing = Sharing(blocks, warps, least_rounds=1, ample_rounds=32, turns=2)
-        launches.append(_Launch(kernel, 32 * warps, warps * ring_bytes, 16, sharing))
+        launches.append(_Launch(kernel, 32 * warps, warps * ring_bytes, queries, sharing))
     return launches
 
 
 @functools.cache
-def _prefill(dtype: np.dtype, head_size: int, target: Target) -> _Launch:
-    if _suits_hopper(head_size, target):
+def _prefill(dtype: np.dtype, head_size: int, target: Target, fp8: bool) -> _Launch:
+    if _suits_hopper(head_size, target) and not fp8:
         threads, queries, (keys, stages) = 384, 128, (128, 3) if head_size <= 128 else (64, 2)
         name, shape, spare = (
             "prefill_attention_hopper",
@@ -130,7 +139,7 @@ def _prefill(dtype: np.dtype, head_size: int, target: Target) -> _Launch:
         warps = 8 if head_size <= 128 else 4
         threads, queries, keys, stages = 32 * warps, 16 * warps, 8 * warps, 2
         name, shape, spare = "prefill_attention", [warps], 0
-    kernel = spec(f"attention/{name}.cu", name, dtype, head_size, *shape)
+    kernel = spec(f"attention/{name}.cu", name, dtype, head_size, *shape, *cache_type(fp8))
     shared_bytes = (queries + 2 * stages * keys) * _row_bytes(head_size) + spare
     sharing = Sharing(
         target.multiprocessors, keys // PAGE_SIZE, least_rounds=4, ample_rounds=16, turns=2

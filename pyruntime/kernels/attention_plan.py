@@ -51,7 +51,7 @@ def make_plan(
     tile_queries: int,
 ) -> Plan:
     tokens, group = batch.positions.size, heads // kv_heads
-    tile_heads = ceil_div(group, ceil_div(group, _MAX_TILE_HEADS))
+    tile_heads = ceil_div(group, ceil_div(group, min(tile_queries, _MAX_TILE_HEADS)))
     head_tiles = kv_heads * ceil_div(group, tile_heads)
     tile_tokens = tile_queries // tile_heads if wanted is Tokens.RUNS else 1
     # At worst, an item of just over two parts' rounds makes three parts.

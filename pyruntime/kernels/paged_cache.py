@@ -1,7 +1,9 @@
 """The structs of cuda_src/paged_cache.cuh, as launch arguments."""
 
+import struct
+
 from pyruntime.dtypes import Array
-from pyruntime.kernels.arguments import TokenBatch, Window
+from pyruntime.kernels.arguments import CacheScales, TokenBatch, Window
 
 
 def batch_struct(batch: TokenBatch) -> tuple[Array, ...]:
@@ -17,8 +19,15 @@ def batch_struct(batch: TokenBatch) -> tuple[Array, ...]:
     )
 
 
-def cache_struct(cache: Array) -> tuple[Array, ...]:
-    return (cache, cache.shape[0], cache.shape[2])
+def cache_struct(cache: Array, scales: CacheScales | None) -> tuple[Array, ...]:
+    """A PagedCache or, with scales, an Fp8Cache, whose two floats share a field's eight bytes."""
+    both = struct.unpack("<q", struct.pack("<ff", scales.key, scales.value)) if scales else ()
+    return (cache, cache.shape[0], cache.shape[2], *both)
+
+
+def cache_type(fp8: bool) -> tuple[str, ...]:
+    """The last template argument of a kernel that takes a cache, unless its default serves."""
+    return ("Fp8Cache",) if fp8 else ()
 
 
 def window_struct(window: Window) -> tuple[int, int]:

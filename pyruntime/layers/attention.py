@@ -10,7 +10,7 @@ from pyruntime.dtypes import Array
 from pyruntime.errors import InvalidArgument
 from pyruntime.kernels import attention as attention_kernel
 from pyruntime.kernels import rotary as rotary_kernel
-from pyruntime.kernels.arguments import Linear, Norm, Rotary
+from pyruntime.kernels.arguments import CacheScales, Linear, Norm, Rotary
 from pyruntime.kernels.loader import KernelSpec, current_target
 from pyruntime.layers.linears import joined_linear, output_linear
 from pyruntime.layers.lora_targets import LoraTarget, ModuleId, part_targets
@@ -32,6 +32,7 @@ class Attention:
     head_size: int
     window: int | None
     score_scale: float
+    cache_scales: CacheScales | None = None  # set if the cache is in FP8
 
     @classmethod
     def declare(
@@ -78,10 +79,12 @@ class Attention:
         tokens, head_size = len(hidden), self.head_size
         qkv = step.linear(layer, "qkv", self.qkv, hidden).reshape(tokens, -1, head_size)
         queries = backend.rotate_and_append(
-            qkv, pages, batch, self.rotary, self.query_norm, self.key_norm
+            qkv, pages, batch, self.rotary, self.query_norm, self.key_norm, self.cache_scales
         )
         out = backend.empty((tokens, self.heads // group.shard.size, head_size), qkv.dtype)
-        attend_across_ranks(backend, group, queries, pages, batch, window, self.score_scale, out)
+        attend_across_ranks(
+            backend, group, queries, pages, batch, window, self.score_scale, out, self.cache_scales
+        )
         return step.linear(layer, "output", self.output, out.reshape(tokens, -1), residual)
 
     @property
@@ -102,10 +105,11 @@ class Attention:
             check_head_size(self.head_size, "model")
 
     def kernels(self, backend: Backend) -> list[KernelSpec]:
+        fp8 = self.cache_scales is not None
         return [
             *backend.linear_kernels(self.qkv),
-            *rotary_kernel.specs(backend.dtype, self.head_size, self.rotary),
-            *attention_kernel.specs(backend.dtype, self.head_size, current_target()),
+            *rotary_kernel.specs(backend.dtype, self.head_size, self.rotary, fp8),
+            *attention_kernel.specs(backend.dtype, self.head_size, current_target(), fp8),
             *backend.linear_kernels(self.output),
         ]
 

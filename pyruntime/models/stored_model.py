@@ -14,6 +14,7 @@ from pyruntime.checkpoints.tensors import QUANTIZED_HINT, StoredTensor
 from pyruntime.checkpoints.weights import Part, parts_of
 from pyruntime.errors import InvalidArgument
 from pyruntime.models.architecture import Architecture, read_architecture
+from pyruntime.models.cache_scales import is_cache_scale
 from pyruntime.models.packed_weights import random_sources, rounded_sources, stored_sources
 
 logger = logging.getLogger("pyruntime")
@@ -66,6 +67,11 @@ class StoredModel:
         if quantization.method == ON_LOAD:
             return rounded_sources(model, quantization.schemes[0], self.tensor)
         return self._packed
+
+    def cache_scales(self) -> dict[str, StoredTensor]:
+        """The scales for an FP8 cache, by their short names. No other cache reads them."""
+        stored = self._checkpoint.open_tensors(is_cache_scale) or {}
+        return {self.architecture.short_name(name): tensor for name, tensor in stored.items()}
 
     def tensor(self, part: Part) -> StoredTensor:
         """The tensor that holds `part`, which must be of a float type and have the right shape."""

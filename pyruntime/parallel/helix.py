@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pyruntime.dtypes import FLOAT32, Array
-from pyruntime.kernels.arguments import TokenBatch, Window
+from pyruntime.kernels.arguments import CacheScales, TokenBatch, Window
 from pyruntime.parallel.group import Group
 
 
@@ -30,6 +30,7 @@ def attend_across_ranks(
     window: Window,
     scale: float,
     out: Array,
+    scales: CacheScales | None = None,
 ) -> None:
     """Fill `out` [tokens, heads / ranks, head_size] with this rank's heads, over all the keys.
 
@@ -37,9 +38,9 @@ def attend_across_ranks(
     """
     ranks = group.shard.size
     if ranks == 1:
-        operations.attend(queries, cache, batch, window, scale, out)
+        operations.attend(queries, cache, batch, window, scale, out, None, scales)
         return
     partial = operations.empty((ranks, *out.shape), out.dtype)
     stats = operations.empty((ranks, *out.shape[:2], 2), FLOAT32)
-    operations.attend(queries, cache, batch, window, scale, partial, stats)
+    operations.attend(queries, cache, batch, window, scale, partial, stats, scales)
     operations.merge(*group.all_to_all(partial, stats), 0, out)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pyruntime.kernels.arguments import PAGE_SIZE, TokenBatch, Window
+from pyruntime.kernels.arguments import PAGE_SIZE, CacheScales, TokenBatch, Window
+from pyruntime.reference.fp8_cache import decode
 
 _QUERIES_AT_ONCE = 256  # bounds the score matrix
 
@@ -15,6 +16,7 @@ def attend(
     scale: float,
     out: np.ndarray,
     stats: np.ndarray | None = None,
+    scales: CacheScales | None = None,
 ) -> None:
     tokens, heads, _ = queries.shape
     values = np.zeros(queries.shape, np.float32)
@@ -25,7 +27,7 @@ def attend(
         for start in range(0, len(members), _QUERIES_AT_ONCE):
             chosen = members[start : start + _QUERIES_AT_ONCE]
             keys_and_values, shown = _read_context(
-                cache, batch, row, batch.positions[chosen], window
+                cache, scales, batch, row, batch.positions[chosen], window
             )
             scaled = queries[chosen].astype(np.float32) * np.float32(scale)
             values[chosen], max_and_sum[chosen] = _softmax_attention(scaled, keys_and_values, shown)
@@ -36,7 +38,12 @@ def attend(
 
 
 def _read_context(
-    cache: np.ndarray, batch: TokenBatch, row: int, positions: np.ndarray, window: Window
+    cache: np.ndarray,
+    scales: CacheScales | None,
+    batch: TokenBatch,
+    row: int,
+    positions: np.ndarray,
+    window: Window,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The [keys, 2, kv_heads, head_size] that any query sees, and the [queries, keys] mask."""
     rank, ranks = batch.shard.rank, batch.shard.size
@@ -50,7 +57,8 @@ def _read_context(
     pages = batch.page_table[row, keys[seen] // PAGE_SIZE // ranks]
     exists = (pages >= 0) & (pages < len(cache))
     context = np.zeros((len(pages), 2, cache.shape[2], cache.shape[4]), np.float32)
-    context[exists] = cache[pages[exists], :, :, keys[seen][exists] % PAGE_SIZE]
+    stored = cache[pages[exists], :, :, keys[seen][exists] % PAGE_SIZE]
+    context[exists] = decode(stored, scales) if scales else stored
     return context, shown[:, seen]
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pyruntime.kernels.arguments import PAGE_SIZE, Norm, Rotary, TokenBatch
+from pyruntime.kernels.arguments import PAGE_SIZE, CacheScales, Norm, Rotary, TokenBatch
+from pyruntime.reference.fp8_cache import encode
 from pyruntime.reference.norm import normalize
 
 
@@ -13,6 +14,7 @@ def rotate_and_append(
     rotary: Rotary | None,
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
+    scales: CacheScales | None = None,
 ) -> np.ndarray:
     kv_heads = cache.shape[2]
     queries, keys, values = np.split(qkv.astype(np.float32), [-2 * kv_heads, -kv_heads], axis=1)
@@ -27,7 +29,8 @@ def rotate_and_append(
     entries, owners = np.divmod(context_pages, batch.shard.size)
     here = (batch.rows >= 0) & (owners == batch.shard.rank)
     pages = batch.page_table[batch.rows[here], entries[here]]
-    cache[pages, :, :, slots[here]] = np.stack([keys[here], values[here]], axis=1)
+    stored = np.stack([keys[here], values[here]], axis=1)
+    cache[pages, :, :, slots[here]] = encode(stored, scales) if scales else stored
     return queries.astype(qkv.dtype)
 
 
