@@ -5,50 +5,18 @@
 // A task of plan.cuh has at most 16 queries, the rows of one tensor-core tile. A block's warps take
 // its pages in turn, each through its own ring of asynchronous copies with no barrier between them,
 // and merge at the end. Bound by memory bandwidth, or by latency when the context is short.
+// Over an FP8 cache a task has at most 8 queries, and decode_fp8.cuh does a warp's arithmetic.
 #include "attention.cuh"
 #include "decode_fp8.cuh"
 #include "merge.cuh"
 
-// One warp's attention of a task's heads over pages of T.
-template <typename T, int HEAD_SIZE, typename Cache>
-struct Decoder {
-  using Page = Tile<PAGE_SIZE, HEAD_SIZE>;
-  using Softmax = OnlineSoftmax<T, HEAD_SIZE, PAGE_SIZE>;
-  u32 query[HEAD_SIZE / 16][4];
-  Softmax softmax;
-
-  DEVICE Decoder(const Task& task, const T* queries, i64 query_stride) {
-#pragma unroll
-    for (int i = 0; i < HEAD_SIZE / 4; ++i) {
-      const int head = lane_id() / 4 + i % 2 * 8, column = i / 2 * 8 + lane_id() % 4 * 2;
-      const T* pair =
-          queries + task.token * query_stride + (task.first_head + head) * HEAD_SIZE + column;
-      query[i / 4][i % 4] = head < task.heads ? *reinterpret_cast<const u32*>(pair) : 0;
-    }
-  }
-
-  DEVICE void attend(Page keys, Page values, int first_key, const Window& window, int position,
-                     float scale) {
-    typename Softmax::Scores scores = {};
-#pragma unroll
-    for (int step = 0; step < HEAD_SIZE / 16; ++step)
-      Softmax::score(scores, query[step], keys, step);
-    Softmax::mask_page(scores, 0, first_key, window, position, position);
-    softmax.gather(scores, values, scale);
-  }
-
-  DEVICE void store(int heads, float* result, float2* stats, float scale, const Cache&) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = lane_id() / 4 + 8 * half;
-      softmax.store(half, head < heads, result + head * HEAD_SIZE, stats + head, scale);
-    }
-  }
+template <typename Cache, int HEAD_SIZE>
+struct PageTile {
+  using Type = Tile<PAGE_SIZE, HEAD_SIZE>;
 };
-
-template <typename T, int HEAD_SIZE>
-struct Decoder<T, HEAD_SIZE, Fp8Cache> : Fp8Decoder<T, HEAD_SIZE> {
-  using Fp8Decoder<T, HEAD_SIZE>::Fp8Decoder;
+template <int HEAD_SIZE>
+struct PageTile<Fp8Cache, HEAD_SIZE> {
+  using Type = Fp8Page<HEAD_SIZE>;
 };
 
 template <typename T, int HEAD_SIZE, int WARPS, int STAGES, typename Cache = PagedCache<T>>
@@ -56,7 +24,8 @@ __global__ void __launch_bounds__(WARPS* WARP,
                                   (HEAD_SIZE <= (is_fp8<Cache> ? 128 : 64) ? 16 : 8) / WARPS)
     decode_attention(AttentionOutput<T> out, Plan plan, bool planned_earlier, TokenBatch batch,
                      Window window, float scale, Cache cache, const T* queries, i64 query_stride) {
-  using Page = typename Decoder<T, HEAD_SIZE, Cache>::Page;
+  using Page = typename PageTile<Cache, HEAD_SIZE>::Type;
+  using Softmax = OnlineSoftmax<T, HEAD_SIZE, PAGE_SIZE>;
   constexpr int RING_BYTES = STAGES * 2 * Page::BYTES;
   extern __shared__ __align__(128) char rings[];
   __shared__ float2 warp_stats[WARPS][16];
@@ -104,18 +73,53 @@ __global__ void __launch_bounds__(WARPS* WARP,
 
 #pragma unroll
     for (int turn = 0; turn < STAGES; ++turn) fetch(turn);
-    Decoder<T, HEAD_SIZE, Cache> decoder(task, queries, query_stride);
-    for (int turn = 0; turn < turns; ++turn) {
-      wait_copies<STAGES - 1>();
-      __syncwarp();
-      const int first_key = visible.first_position(batch, first_page + turn * WARPS);
-      decoder.attend(half_of(turn, 0), half_of(turn, 1), first_key, window, task.position, scale);
-      __syncwarp();
-      fetch(turn + STAGES);
-    }
+    if constexpr (is_fp8<Cache>) {
+      Fp8Decoder<T, HEAD_SIZE> decoder(task, queries, query_stride);
+      for (int turn = 0; turn < turns; ++turn) {
+        wait_copies<STAGES - 1>();
+        __syncwarp();
+        const int first_key = visible.first_position(batch, first_page + turn * WARPS);
+        decoder.attend(half_of(turn, 0), half_of(turn, 1), first_key, window, task.position, scale);
+        __syncwarp();
+        fetch(turn + STAGES);
+      }
+      if (threadIdx.x == 0) index = plan.claim(tasks);
+      decoder.store(task.heads, result_of(warp_id(), 0), warp_stats[warp_id()], scale,
+                    cache.value_scale);
+    } else {
+      u32 query[HEAD_SIZE / 16][4];
+#pragma unroll
+      for (int i = 0; i < HEAD_SIZE / 4; ++i) {
+        const int head = lane_id() / 4 + i % 2 * 8, column = i / 2 * 8 + lane_id() % 4 * 2;
+        const T* pair =
+            queries + task.token * query_stride + (task.first_head + head) * HEAD_SIZE + column;
+        query[i / 4][i % 4] = head < task.heads ? *reinterpret_cast<const u32*>(pair) : 0;
+      }
 
-    if (threadIdx.x == 0) index = plan.claim(tasks);
-    decoder.store(task.heads, result_of(warp_id(), 0), warp_stats[warp_id()], scale, cache);
+      Softmax softmax;
+      for (int turn = 0; turn < turns; ++turn) {
+        wait_copies<STAGES - 1>();
+        __syncwarp();
+        typename Softmax::Scores scores = {};
+#pragma unroll
+        for (int step = 0; step < HEAD_SIZE / 16; ++step) {
+          Softmax::score(scores, query[step], half_of(turn, 0), step);
+        }
+        const int first_key = visible.first_position(batch, first_page + turn * WARPS);
+        Softmax::mask_page(scores, 0, first_key, window, task.position, task.position);
+        softmax.gather(scores, half_of(turn, 1), scale);
+        __syncwarp();
+        fetch(turn + STAGES);
+      }
+
+      if (threadIdx.x == 0) index = plan.claim(tasks);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int head = lane_id() / 4 + 8 * half;
+        softmax.store(half, head < task.heads, result_of(warp_id(), head),
+                      &warp_stats[warp_id()][head], scale);
+      }
+    }
     __syncthreads();
 
     for (int i = threadIdx.x; i < task.heads * (HEAD_SIZE / 4); i += WARPS * WARP) {

@@ -10,23 +10,25 @@
 #include "attention.cuh"
 #include "fp8_cache.cuh"
 
+// Two codes take the place of one 16-bit value.
+template <int HEAD_SIZE>
+struct Fp8Page : Tile<PAGE_SIZE, HEAD_SIZE / 2> {
+  DEVICE void copy_page(int first_row, const Fp8Cache& cache, int page, int half, int kv_head,
+                        int valid_rows) const {
+    copy_codes<HEAD_SIZE>(cache, page, half, kv_head, valid_rows,
+                          [&](int row, int chunk) { return this->at(first_row + row, chunk); });
+  }
+
+  // For ldmatrix: the rows 0 to 7 and 8 to 15 of `chunk`, and then those of the next.
+  DEVICE u32 two_chunks(int chunk) const {
+    return this->at(lane_id() % 16, chunk + lane_id() / 16);
+  }
+};
+
 template <typename T, int HEAD_SIZE>
 struct Fp8Decoder {
+  using Page = Fp8Page<HEAD_SIZE>;
   static constexpr int CHUNKS = HEAD_SIZE / 16;
-
-  // Two codes take the place of one 16-bit value.
-  struct Page : Tile<PAGE_SIZE, HEAD_SIZE / 2> {
-    DEVICE void copy_page(int first_row, const Fp8Cache& cache, int page, int half, int kv_head,
-                          int valid_rows) const {
-      copy_codes<HEAD_SIZE>(cache, page, half, kv_head, valid_rows,
-                            [&](int row, int chunk) { return this->at(first_row + row, chunk); });
-    }
-
-    // For ldmatrix: the rows 0 to 7 and 8 to 15 of `chunk`, and then those of the next.
-    DEVICE u32 two_chunks(int chunk) const {
-      return this->at(lane_id() % 16, chunk + lane_id() / 16);
-    }
-  };
 
   // Four neighbours of each chunk, as ldmatrix deals out the keys: a sum's order is free.
   uint2 query[CHUNKS];
@@ -87,9 +89,9 @@ struct Fp8Decoder {
   }
 
   // Writes the normalised [heads, HEAD_SIZE] result, and its statistics.
-  DEVICE void store(int heads, float* result, float2* stats, float scale, const Fp8Cache& cache) {
+  DEVICE void store(int heads, float* result, float2* stats, float scale, float value_scale) {
     const float total = warp_sum<4>(sum);
-    rescale(total == 0.0f ? 0.0f : cache.value_scale / total);
+    rescale(total == 0.0f ? 0.0f : value_scale / total);
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; ++i) {
       const int head = lane_id() % 4 * 2 + i % 2, column = i / 2 * 16 + lane_id() / 4 * 2;

@@ -5,9 +5,10 @@ import pytest
 
 from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pyruntime.kernels import attention
-from pyruntime.kernels.arguments import Shard, Window
+from pyruntime.kernels.arguments import CacheScales, Shard, Window
 from pyruntime.memory.cuda import cupy
 from pyruntime.reference import attention as twin
+from pyruntime.reference import fp8_cache
 from tests.paged import batch_to_gpu, exact_attention, make_contexts
 from tests.support import HALF_TYPES, TOLERANCE, assert_close, to_gpu
 
@@ -15,9 +16,19 @@ WINDOWS = [Window(), Window(1), Window(37), Window(100, 5), Window(60, 33)]
 # (context length, tokens that attend) for each sequence
 SINGLES = [(1, 1), (15, 1), (16, 1), (17, 1), (333, 1), (1100, 3)]
 RUNS = [(1, 1), (130, 130), (17, 17), (700, 300), (64, 64), (257, 1), (5, 5)]
+SCALES = CacheScales(0.011, 0.7)  # the keys reach the largest codes, and the values the smallest
 
 
-def check_kernel(contexts, window=WINDOWS[0], groups=1):
+def in_fp8(contexts):
+    """What was never written becomes the NaN code."""
+    by_token = contexts.cache.astype(FLOAT32).transpose(0, 3, 1, 2, 4)
+    codes = fp8_cache.encode(by_token, SCALES).transpose(0, 2, 3, 1, 4).copy()
+    dense = [fp8_cache.encode(each.astype(FLOAT32), SCALES) for each in contexts.dense]
+    dense = [fp8_cache.decode(each, SCALES) for each in dense]
+    return dataclasses.replace(contexts, cache=codes, dense=dense)
+
+
+def check_kernel(contexts, window=WINDOWS[0], groups=1, scales=None):
     queries, cache, batch = contexts.queries, contexts.cache, contexts.batch
     tokens, heads, head_size = queries.shape
     shape = (groups, tokens, heads // groups)
@@ -25,12 +36,12 @@ def check_kernel(contexts, window=WINDOWS[0], groups=1):
         np.empty((*shape, head_size), FLOAT32),
         np.empty((*shape, 2), FLOAT32),
     )
-    twin.attend(queries, cache, batch, window, 0.2, expected, expected_stats)
+    twin.attend(queries, cache, batch, window, 0.2, expected, expected_stats, scales)
 
     out = to_gpu(np.full(expected.shape, np.nan, queries.dtype))
     stats = to_gpu(np.full(expected_stats.shape, 7, FLOAT32))
     spaced = to_gpu(np.concatenate([queries, queries], axis=1))[:, :heads]
-    attention.attend(spaced, to_gpu(cache), batch_to_gpu(batch), window, 0.2, out, stats)
+    attention.attend(spaced, to_gpu(cache), batch_to_gpu(batch), window, 0.2, out, stats, scales)
     assert_close(out, expected, TOLERANCE[queries.dtype])
     np.testing.assert_allclose(stats.get(), expected_stats, rtol=1e-3, atol=1e-3, equal_nan=False)
 
@@ -41,6 +52,51 @@ def test_twin_equals_float64_attention(window):
     out = np.full(contexts.queries.shape, np.nan, FLOAT32)
     twin.attend(contexts.queries, contexts.cache, contexts.batch, window, 0.2, out)
     assert_close(out, exact_attention(contexts, window, 0.2), 1e-5)
+
+
+def test_twin_over_fp8_equals_float64_attention_over_the_rounded_cache():
+    contexts = in_fp8(make_contexts(RUNS, 6, 2, 32, FLOAT32))
+    out = np.full(contexts.queries.shape, np.nan, FLOAT32)
+    twin.attend(contexts.queries, contexts.cache, contexts.batch, Window(), 0.2, out, None, SCALES)
+    assert_close(out, exact_attention(contexts, scale=0.2), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_prefill", [False, True], ids=["decode", "prefill"])
+class TestFp8Cache:
+    @pytest.mark.parametrize(
+        ("heads", "kv_heads", "head_size", "dtype"),
+        [(8, 2, 128, BFLOAT16), (9, 3, 64, FLOAT16), (19, 1, 80, FLOAT16), (8, 1, 256, BFLOAT16)],
+        ids=str,
+    )
+    def test_fp8_head_sizes_and_groups(self, is_prefill, heads, kv_heads, head_size, dtype):
+        lengths, sizes = RUNS if is_prefill else SINGLES, (heads, kv_heads, head_size)
+        for window in (Window(), Window(100, 5)):
+            contexts = make_contexts(lengths, *sizes, dtype, window, is_prefill=is_prefill)
+            check_kernel(in_fp8(contexts), window, scales=SCALES)
+
+    def test_fp8_shard_with_padding_and_pages_outside_the_pool(self, is_prefill):
+        lengths, shard = [(9, 9), (170, 9), (150, 20)], Shard(1, 3)
+        contexts = make_contexts(lengths, 9, 3, 64, FLOAT16, Window(), shard, is_prefill)
+        contexts.batch.page_table[1:, 1] = -1, 2**31 - 1
+        contexts.batch.rows[[0, 13, 14, 28]] = -1
+        check_kernel(in_fp8(contexts), groups=3, scales=SCALES)
+
+    def test_fp8_long_contexts_in_more_tasks_than_blocks(self, is_prefill):
+        lengths = [(4500, 3), (700, 300), *[(20, 2)] * 10]
+        contexts = make_contexts(lengths, 16, 8, 64, FLOAT16, is_prefill=is_prefill)
+        check_kernel(in_fp8(contexts), scales=SCALES)
+
+    def test_fp8_with_queries_beyond_the_range_of_float16(self, is_prefill):
+        contexts = in_fp8(make_contexts([(70, 9)], 8, 2, 128, BFLOAT16, is_prefill=is_prefill))
+        contexts.queries[:, ::2] *= 2.0**20
+        contexts.queries[:, 1] = 0
+        check_kernel(contexts, scales=CacheScales(SCALES.key * 2.0**-20, SCALES.value))
+
+
+@pytest.mark.gpu
+def test_fp8_prefill_without_hoppers_instructions(portable):
+    check_kernel(in_fp8(make_contexts(RUNS, 4, 2, 128, BFLOAT16)), scales=SCALES)
 
 
 @pytest.mark.gpu

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from pyruntime.dtypes import FLOAT16
+from pyruntime.dtypes import BFLOAT16, FLOAT16
 from pyruntime.kernels import embed, pages, rotary
 from pyruntime.kernels.arguments import (
+    FP8_CODES,
     PAGE_SIZE,
     BeamFork,
+    CacheScales,
     Norm,
     Rotary,
     Shard,
@@ -15,6 +17,7 @@ from pyruntime.kernels.arguments import (
     VirtualTokens,
 )
 from pyruntime.reference import embed as embed_twin
+from pyruntime.reference import fp8_cache
 from pyruntime.reference import pages as pages_twin
 from pyruntime.reference import rotary as rotary_twin
 from tests.paged import batch_to_gpu
@@ -68,6 +71,30 @@ def test_rotate_and_append(dtype, heads, kv_heads, head_size, shard, normed, tur
     assert_close(gpu_cache.get()[~written], before[~written], 0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "turned"), [(BFLOAT16, 128, 64), (FLOAT16, 80, 12)], ids=str
+)
+def test_append_to_an_fp8_cache(dtype, head_size, turned):
+    random, scales = np.random.default_rng(0), CacheScales(0.3, 0.25)
+    table = int32([[3, 1], [0, 2]])
+    batch = TokenBatch(int32([0, 0, 0, -1, 1]), int32([0, 15, 16, 0, 21]), table)
+    shape = (5, 3 + 2 * 3, head_size)
+    qkv = (random.standard_normal(shape) * 2.0 ** random.integers(-12, 9, shape)).astype(dtype)
+    cache = random.integers(0, 127, (5, 2, 3, PAGE_SIZE, head_size), FP8_CODES)
+    frequencies, gpu_cache = np.geomspace(1, 1e-5, turned, dtype=np.float32), to_gpu(cache)
+    queries = rotary.rotate_and_append(
+        to_gpu(qkv), gpu_cache, batch_to_gpu(batch), Rotary(to_gpu(frequencies)), scales=scales
+    )
+    expected = rotary_twin.rotate_and_append(qkv, cache, batch, Rotary(frequencies), scales=scales)
+    assert_close(queries, expected, TOLERANCE[dtype])
+    codes = gpu_cache.get()
+    assert_close(codes[:, 1], cache[:, 1], 0)
+    # The last bit of a sine may tip a key over to the next code.
+    keys = [fp8_cache.decode(each.swapaxes(2, 3).swapaxes(1, 2), scales) for each in (codes, cache)]
+    assert (keys[0] != keys[1]).sum() <= 2
+    np.testing.assert_allclose(*keys, rtol=1 / 8, atol=2**-9, equal_nan=False)
+
+
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize("learned_positions", [False, True])
 def test_embed_and_gather(dtype, learned_positions):
@@ -96,13 +123,14 @@ def test_embed_and_gather(dtype, learned_positions):
 
 
 @pytest.mark.parametrize(("width", "open_tokens"), [(2, 0), (5, 1), (64, 15), (256, 3)])
-def test_fork_beams_and_edit_table(width, open_tokens):
+@pytest.mark.parametrize("dtype", [FLOAT16, FP8_CODES], ids=["float16", "fp8"])
+def test_fork_beams_and_edit_table(width, open_tokens, dtype):
     random = np.random.default_rng(0)
     table = int32(random.integers(0, 99, (width + 3, 600)))
     edits = int32(
         [(row * 600 + 590, page) for row, page in enumerate(random.permutation(width + 3))]
     )
-    caches = random.standard_normal((2, width + 3, 2, 3, PAGE_SIZE, 48)).astype(FLOAT16)
+    caches = random.uniform(0, 256, (2, width + 3, 2, 3, PAGE_SIZE, 48)).astype(dtype)
     parents = int32([0, 1, *(2 + random.integers(0, width, width)), width + 2])
     parents[2:4] = 3, 2
     fork = BeamFork(2, width, range(3, 590), 590, open_tokens)

@@ -96,6 +96,10 @@ def all_specs(target):
         specs += kernel_specs(dtype) + merge.specs(dtype, dtype) + packing.specs(dtype)
         for head_size in head_sizes:
             specs += attention.specs(dtype, head_size, target) + rotary.specs(dtype, head_size)
+        for head_size in (64, 128) if dtype == BFLOAT16 else (16, 80, 256):
+            specs += attention.specs(dtype, head_size, target, fp8=True)
+            specs += rotary.specs(dtype, head_size, fp8=True)
+        specs += rotary.specs(dtype, 128, Rotary(np.empty(12)), fp8=True)
         specs += embed.specs(dtype) + norm_kernel.specs(dtype) + lora.specs(dtype) + pages.specs()
         plain = Linear(np.empty((8, 8), dtype))
         norm = Norm(plain.weight[0], 1e-5) if dtype == BFLOAT16 else None

@@ -217,5 +217,7 @@ def test_engines_take_their_memory_before_the_cache_does(tmp_path):
 
 
 def test_the_type_of_the_cache_is_not_taken_for_its_size(tiny):
-    with pytest.raises(InvalidArgument, match=r"did you mean dtype\?"):
+    with pytest.raises(
+        InvalidArgument, match='kv_cache_dtype: expected "auto", which follows dtype'
+    ):
         LLM(tiny("llama")[0], kv_cache_dtype="float16")
