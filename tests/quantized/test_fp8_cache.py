@@ -86,10 +86,10 @@ def test_rounding_is_to_the_nearest_even_code_and_saturates():
 def test_decoding_beams_drafts_and_reuse_equal_transformers_rounding_alike(scaled):
     (folder, model), prompt = scaled, random_prompt(37)
     with Executor(folder, "cpu", **FP8) as executor:
-        for fields in ({}, {"beam_width": 3}, {"draft_input_ids": [4, 5]}):
+        for fields in ({}, {}, {"beam_width": 3}, {"draft_input_ids": [4, 5]}):
             response = respond(executor, prompt, **LOGITS, **fields)
             assert_equals_rounding_reference(response, model, prompt)
-        assert executor.statistics().reused_tokens >= 32
+        assert executor.statistics().cached_tokens >= 32
 
 
 def test_ranks_equal_transformers_rounding_alike(scaled, tmp_path):
@@ -106,12 +106,12 @@ def test_every_family_runs_with_scales_of_one(tiny, family):
     assert 1e-4 < relative_error(logits_of(folder, kv_cache_dtype="fp8"), logits_of(folder)) < 0.2
 
 
-def test_the_same_memory_holds_twice_the_pages_of_16_bits(tiny):
+def test_the_same_memory_holds_four_times_the_pages_of_float32(tiny):
     pages = []
     for kind in ("auto", "fp8"):
-        with Executor(tiny("llama")[0], "cpu", "bfloat16", kv_cache_dtype=kind, **SMALL) as each:
+        with Executor(tiny("llama")[0], "cpu", kv_cache_dtype=kind, **SMALL) as each:
             pages.append(each.statistics().total_pages)
-    assert pages[1] == 2 * pages[0]
+    assert pages[1] == 4 * pages[0]
 
 
 def test_the_scales_that_llmcompressor_writes():
