@@ -8,9 +8,12 @@
 // of four warps take 64 queries each. A group queues the scores of one round together with the
 // weighted values of the round before, and then computes its softmax while the other group has the
 // tensor cores. Bound by those, and for narrow heads by the exponentials.
+//
+// Pages of FP8 need no maps: the first warp and the three beside it widen them into the same tiles.
 #include "../pipeline.cuh"
 #include "../warpgroup.cuh"
 #include "attention.cuh"
+#include "fp8_cache.cuh"
 
 constexpr int GROUPS = 2, QUERIES = 64 * GROUPS;
 
@@ -36,6 +39,26 @@ struct Buffers {
 };
 
 template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
+DEVICE void fetch_queries(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
+                          const Task& task, const TensorMaps& maps, u32 served) {
+  shared.queries.wait_until_empty(served);
+  if (lane_id() == 0) shared.task = task;
+  const int bytes = int(plan.tile_tokens * plan.tile_heads) * HEAD_SIZE * sizeof(T);
+  const u32 barrier = shared.queries.begin_filling(served, bytes);
+  if (lane_id() < HEAD_SIZE / 64) {
+    copy_box(shared.query_tile().at(0, 8 * lane_id()), maps.queries, barrier, 0, task.first_head,
+             task.token, lane_id());
+  }
+}
+
+template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
+DEVICE void end_block(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, u32 served) {
+  shared.queries.wait_until_empty(served);
+  if (lane_id() == 0) shared.task.index = -1;
+  shared.queries.begin_filling(served, 0);
+}
+
+template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
 DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
                     const TokenBatch& batch, const Window& window, const PagedCache<T>& cache,
                     const TensorMaps& maps) {
@@ -57,16 +80,7 @@ DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& pla
         copy_box(shared.page(0, round, lane_id()), maps.keys, barrier, 0, 0, 0,
                  cache.holds(page) ? first_row(0) / 8 : -2);
       }
-      if (first_page == task.first_page) {
-        shared.queries.wait_until_empty(served);
-        if (lane_id() == 0) shared.task = task;
-        const int bytes = int(plan.tile_tokens * plan.tile_heads) * HEAD_SIZE * sizeof(T);
-        barrier = shared.queries.begin_filling(served, bytes);
-        if (lane_id() < HEAD_SIZE / 64) {
-          copy_box(shared.query_tile().at(0, 8 * lane_id()), maps.queries, barrier, 0,
-                   task.first_head, task.token, lane_id());
-        }
-      }
+      if (first_page == task.first_page) fetch_queries(shared, plan, task, maps, served);
       // The second and last axes of the values both step by one row. Starting `absent` rows along
       // one and as many back on the other turns the page's last rows into zeros: they may hold NaN,
       // which a mask stops in keys but not in values.
@@ -82,14 +96,84 @@ DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& pla
     if (lane_id() == 0) index = plan.claim(tasks);
     index = __shfl_sync(ALL_LANES, index, 0);
   }
-  shared.queries.wait_until_empty(served);
-  if (lane_id() == 0) shared.task.index = -1;
-  shared.queries.begin_filling(served, 0);
+  end_block(shared, served);
 }
 
+// What follows the Buffers in shared memory, for an FP8 cache.
+template <int HEAD_SIZE, int KEYS>
+struct Staging {
+  uint2 codes[2][KEYS / PAGE_SIZE][PAGE_SIZE * HEAD_SIZE / 8];
+  int claimed;
+};
+
+// `produce` for an FP8 cache, run by a whole group. Each warp has its own pages of a round. Once it
+// has widened their keys it fetches the next round's, which arrive while it widens the values.
 template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
+DEVICE void produce_widened(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
+                            const TokenBatch& batch, const Window& window, const Fp8Cache& cache,
+                            const TensorMaps& maps) {
+  using EightKeys = Tile<8, HEAD_SIZE>;
+  constexpr int PAGES = KEYS / PAGE_SIZE, OWN_PAGES = PAGES / 4;
+  auto& staging = *reinterpret_cast<Staging<HEAD_SIZE, KEYS>*>(&shared + 1);
+  const int tasks = plan.tasks(), first_own = warp_id() % 4 * OWN_PAGES;
+  const bool leads = first_own == 0;
+  auto meet = [] { named_barrier_wait(1 + GROUPS, WARP_GROUP); };
+  u32 round = 0, served = 0;
+  for (int index = blockIdx.x; index < tasks; index = staging.claimed, ++served) {
+    const Task task(plan, index);
+    const VisiblePages visible = task.pages(batch, window);
+    int first_page = task.first_page;
+    int looked_up = visible.page(first_page + first_own + lane_id() % OWN_PAGES);
+    auto fetch = [&](int half) {
+#pragma unroll 1
+      for (int own = 0; own < OWN_PAGES; ++own) {
+        const u32 codes = shared_address(staging.codes[half][first_own + own]);
+        copy_codes<HEAD_SIZE>(
+            cache, __shfl_sync(ALL_LANES, looked_up, own), half, task.kv_head, PAGE_SIZE,
+            [&](int row, int chunk) { return codes + row * HEAD_SIZE + chunk * 16; });
+      }
+    };
+    auto widen_and_fetch = [&](int half) {
+      shared.halves[half].wait_until_empty(round);
+      wait_copies<1>();
+      __syncwarp();
+#pragma unroll 1
+      for (int page = first_own; page < first_own + OWN_PAGES; ++page) {
+        const u32 start = shared.page(half, round, page);
+        widen_page<T, HEAD_SIZE>(
+            [&](int i) { return staging.codes[half][page][i * WARP + lane_id()]; },
+            [&](int row, int chunk) {
+              return half == 0 ? EightKeys{start + row / 8 * EightKeys::BYTES}.at(row % 8, chunk)
+                               : Tile<PAGE_SIZE, HEAD_SIZE>{start}.at(row, chunk);
+            });
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma reads by that proxy
+      meet();
+      if (leads) shared.halves[half].begin_filling(round, 0);
+      if (first_page < task.end_page) fetch(half);
+      commit_copies();
+    };
+
+    for (int half = 0; half < 2; ++half) fetch(half), commit_copies();
+    do {
+      const bool is_first = first_page == task.first_page;
+      first_page += PAGES;  // that of the round to fetch
+      looked_up = visible.page(first_page + first_own + lane_id() % OWN_PAGES);
+      widen_and_fetch(0);
+      if (is_first && leads) fetch_queries(shared, plan, task, maps, served);
+      widen_and_fetch(1);
+      ++round;
+    } while (first_page < task.end_page);
+    if (leads && lane_id() == 0) staging.claimed = plan.claim(tasks);
+    meet();
+  }
+  if (leads) end_block(shared, served);
+}
+
+template <typename T, int HEAD_SIZE, int KEYS, int STAGES, typename Cache>
 DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const AttentionOutput<T>& out,
-                    const Plan& plan, const TokenBatch& batch, const Window& window, float scale) {
+                    const Plan& plan, const TokenBatch& batch, const Window& window, float scale,
+                    const Cache& cache) {
   using Softmax = OnlineSoftmax<T, HEAD_SIZE, KEYS>;
   using QueryTile = Tile<QUERIES, HEAD_SIZE>;
   using EightKeys = Tile<8, HEAD_SIZE>;
@@ -179,16 +263,16 @@ DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Attention
     start_gathering(round);
     wait_products<0>(softmax.output);
     shared.halves[1].release(round);
+    if constexpr (is_fp8<Cache>) softmax.rescale({cache.value_scale, cache.value_scale});
     softmax.store_task(out, plan, task, first_query, scale);
   }
   if (group == 0) await_turn();  // leaves the barrier as it was found
 }
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
+template <typename T, int HEAD_SIZE, int KEYS, int STAGES, typename Cache = PagedCache<T>>
 __global__ void __launch_bounds__((GROUPS + 1) * WARP_GROUP, 1)
     prefill_attention_hopper(AttentionOutput<T> out, Plan plan, TokenBatch batch, Window window,
-                             float scale, PagedCache<T> cache,
-                             const __grid_constant__ TensorMaps maps) {
+                             float scale, Cache cache, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<Buffers<T, HEAD_SIZE, KEYS, STAGES>*>(bytes);
   if (threadIdx.x == 0) {
@@ -201,9 +285,13 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARP_GROUP, 1)
 
   if (warp_group_id() == GROUPS) {
     give_up_registers<40>();
-    if (warp_id() == 4 * GROUPS) produce(shared, plan, batch, window, cache, maps);
+    if constexpr (is_fp8<Cache>) {
+      produce_widened(shared, plan, batch, window, cache, maps);
+    } else {
+      if (warp_id() == 4 * GROUPS) produce(shared, plan, batch, window, cache, maps);
+    }
   } else {
     take_registers<232>();
-    consume(shared, out, plan, batch, window, scale);
+    consume(shared, out, plan, batch, window, scale, cache);
   }
 }

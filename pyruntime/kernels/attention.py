@@ -73,8 +73,8 @@ def attend(
         inputs: tuple[Any, ...] = (*context, *by_pointer)
         if wanted is not Tokens.RUNS:
             inputs = (planned_earlier, *inputs)
-        elif _suits_hopper(head_size, target) and not fp8:
-            inputs = (*context, _tensor_maps(cache, queries, plan))
+        elif _suits_hopper(head_size, target):
+            inputs = (*context, _tensor_maps(cache, queries, plan, fp8))
         parts = cupy.empty(plan.most_part_queries * (head_size + 2), FLOAT32)
         part_stats = parts.data.ptr + plan.most_part_queries * head_size * parts.itemsize
         outputs = ((out, stats, out.shape[-2], parts, part_stats), plan.struct)
@@ -85,13 +85,16 @@ def attend(
         load(_merge_spec(queries.dtype))(merge_blocks, merge_threads, *outputs, head_size)
 
 
-def _tensor_maps(cache: Array, queries: Array, plan: Plan) -> tuple[int, ...]:
+def _tensor_maps(cache: Array, queries: Array, plan: Plan, fp8: bool) -> tuple[int, ...]:
     tokens, heads, head_size = queries.shape
     row, rows, slabs = 2 * head_size, max(cache.size // head_size, PAGE_SIZE), head_size // 64
     every_slab, token = Axis(slabs, 128, slabs), queries.strides[0]
     tile = Axis(heads, row, plan.tile_heads), Axis(tokens, token, plan.tile_tokens)
+    of_queries = tensor_map(queries, *tile, Axis(slabs, 128, 1))
+    if fp8:  # the other two are not read
+        return of_queries * 3
     return (
-        *tensor_map(queries, *tile, Axis(slabs, 128, 1)),
+        *of_queries,
         *tensor_map(cache, Axis(8, row, 8), every_slab, Axis(rows // 8, 8 * row, PAGE_SIZE // 8)),
         *tensor_map(cache, Axis(PAGE_SIZE, row, PAGE_SIZE), every_slab, Axis(rows, row, 1)),
     )
@@ -128,13 +131,12 @@ def _decodes(dtype: np.dtype, head_size: int, target: Target, fp8: bool) -> list
 
 @functools.cache
 def _prefill(dtype: np.dtype, head_size: int, target: Target, fp8: bool) -> _Launch:
-    if _suits_hopper(head_size, target) and not fp8:
+    if _suits_hopper(head_size, target):
         threads, queries, (keys, stages) = 384, 128, (128, 3) if head_size <= 128 else (64, 2)
-        name, shape, spare = (
-            "prefill_attention_hopper",
-            [keys, stages],
-            _HOPPER_BARRIER_BYTES,
-        )
+        spare = _HOPPER_BARRIER_BYTES
+        if fp8:  # a stage makes room for a round's codes, and the claimed task's number
+            stages, spare = 2, spare + 2 * keys * head_size + 16
+        name, shape = "prefill_attention_hopper", [keys, stages]
     else:
         warps = 8 if head_size <= 128 else 4
         threads, queries, keys, stages = 32 * warps, 16 * warps, 8 * warps, 2
