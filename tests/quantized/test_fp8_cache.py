@@ -164,4 +164,4 @@ def test_a_gpu_is_nearer_to_the_rounding_reference_than_no_rounding_is(scaled, b
                     reference_logits(model, prompt + tokens, past_key_values=cache)[36:-1]
                     for cache in (None, RoundingCache())
                 )
-                assert_close(logits, rounded, relative_error(exact, rounded) / 2)
+                assert_close(logits, rounded, relative_error(exact, rounded) / 10)
