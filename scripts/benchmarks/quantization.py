@@ -16,7 +16,7 @@ _PASSAGES = ("assignment", "execmodel", "function", "import", "objects", "string
 _PASSAGE_TOKENS = 512
 _STEP_TOKENS = {"cpu": [_PASSAGE_TOKENS], "cuda": [64, _PASSAGE_TOKENS]}
 _ON_LOAD = {"unquantised": None, "fp8": "fp8", "int4": "int4"}
-_LIMITS: dict[str, Any] = {"max_batch_size": 1, "max_beam_width": 1, "kv_cache_bytes": 256 << 20}
+_LIMITS: dict[str, Any] = {"max_batch_size": 1, "max_beam_width": 1, "kv_cache_bytes": 1 << 30}
 
 
 def log_probs(executor: Executor, tokens: list[int]) -> np.ndarray:
@@ -45,15 +45,21 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("variants", nargs="+", help=f"{', '.join(_ON_LOAD)} or a quantised folder")
     parser.add_argument("--backend", choices=_STEP_TOKENS, default="cpu")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
+    parser.add_argument("--context", type=int, help="read one text of this many tokens instead")
     flags = parser.parse_args()
     with LLM(flags.model, "cpu") as llm:
         passages = [llm.tokenizer.encode(topics[name])[:_PASSAGE_TOKENS] for name in _PASSAGES]
+        if flags.context:
+            text = "\n".join(topics[name] for name in _PASSAGES)
+            passages = [llm.tokenizer.encode(text)[: flags.context]]
         originals = [log_probs(llm.executor, tokens) for tokens in passages]
+    limits = {**_LIMITS, "kv_cache_dtype": flags.kv_cache_dtype}
     for variant in flags.variants:
         source, setting = flags.model if variant in _ON_LOAD else variant, _ON_LOAD.get(variant)
         for step in _STEP_TOKENS[flags.backend]:
             with Executor(
-                source, flags.backend, quantization=setting, max_step_tokens=step, **_LIMITS
+                source, flags.backend, quantization=setting, max_step_tokens=step, **limits
             ) as executor:
                 figures = loss(executor, passages, originals)
             print(f"{variant}, steps of {step} tokens: {figures}", flush=True)
