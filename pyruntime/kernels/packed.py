@@ -26,6 +26,8 @@ class Fp8Matrix:
     scales: Array  # float32 [rows, groups], in Fortran order for cuBLASLt
     group_size: int
     dtype: np.dtype = FLOAT32  # of the activations that it multiplies
+    # Where a whole matrix has them, as `cublas_fp8.block_scales` gives them.
+    block_scales: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -43,7 +43,8 @@ def make_layer(random, dtype, features, grouped, rows, norm=None, bias=False, **
 
 def layer_on_gpu(layer):
     codes, scales = to_gpu(layer.weight.codes), to_gpu(layer.weight.scales.T.copy()).T
-    weight = dataclasses.replace(layer.weight, codes=codes, scales=scales)
+    blocks = to_gpu(cublas_fp8.block_scales(layer.weight.scales))
+    weight = dataclasses.replace(layer.weight, codes=codes, scales=scales, block_scales=blocks)
     return dataclasses.replace(
         layer, weight=weight, bias=to_gpu(layer.bias), norm=on_gpu(layer.norm)
     )
@@ -121,6 +122,20 @@ def test_which_layers_are_served(monkeypatch):
     assert not fp8_linear.serves(Linear(np.empty((32, 256), BFLOAT16)), HOPPER)
     monkeypatch.setattr(cublas_fp8, "has_scale_modes", lambda: False)
     assert not serves()
+
+
+def in_blocks(weight):
+    scales = weight.scales[::128].repeat(128, axis=0)[: len(weight)]
+    return dataclasses.replace(weight, scales=scales)
+
+
+def test_scales_make_blocks_only_if_all_their_rows_agree():
+    scales = np.arange(10, dtype=FLOAT32).reshape(2, 5).repeat([128, 16], axis=0)
+    blocks = cublas_fp8.block_scales(np.asfortranarray(scales))
+    assert blocks.flags.c_contiguous
+    assert blocks.tolist() == [[0, 1, 2, 3, 4, 0, 0, 0], [5, 6, 7, 8, 9, 0, 0, 0]]
+    scales[-1, -1] = 1
+    assert cublas_fp8.block_scales(scales) is None
 
 
 @pytest.fixture
@@ -236,3 +251,21 @@ class TestLayer:
         among_others[69], among_others[70], among_others[71] = np.nan, x[70], np.inf
         first, second = (linear(to_gpu(batch), layer).get()[70] for batch in (x, among_others))
         assert_close(second, first, 0)
+
+
+@pytest.mark.gpu
+@both_types
+@pytest.mark.parametrize(("rows", "features"), [(80, 256), (400, 640), (384, 1024)])
+def test_scales_by_block_through_cublas_equal_the_twin(linear, dtype, rows, features):
+    random = np.random.default_rng(0)
+    layer = Linear(in_blocks(make_weight(random, dtype, rows, features, 128)))
+    gpu_layer = layer_on_gpu(layer)
+    assert gpu_layer.weight.block_scales is not None
+    for tokens in (65, 136):
+        x, residual = (
+            activations(random, dtype, tokens, features),
+            normal(random, dtype, tokens, rows),
+        )
+        with poison_pool():
+            actual = linear(to_gpu(x), gpu_layer, to_gpu(residual))
+        assert_close(actual, twin.linear(x, layer, residual), TOLERANCE[dtype])

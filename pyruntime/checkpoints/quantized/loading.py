@@ -21,6 +21,7 @@ from pyruntime.checkpoints.tensors import GivenTensor, Tensor
 from pyruntime.checkpoints.transfer import Copy
 from pyruntime.checkpoints.weights import find_all, replace_all
 from pyruntime.dtypes import Array
+from pyruntime.kernels.cublas_fp8 import block_scales
 from pyruntime.kernels.packed import Fp8Matrix, PackedMatrix
 from pyruntime.memory.device import Device
 
@@ -68,9 +69,11 @@ def _fill(matrices: Matrices, staging: Array, device: Device, progress: bool) ->
     """Conversions take turns with `staging`, in the order of the device's stream."""
     copies = []
     for planned, matrix in matrices.items():
-        if _is_by_column(matrix, "scales"):
+        if isinstance(matrix, Fp8Matrix) and _is_by_column(matrix, "scales"):
             scales = np.concatenate([share.matrix.scales.T for share in planned.shares], axis=1)
             copies.append(Copy(GivenTensor("scales", scales), scales, matrix.scales.T))
+            if device.is_gpu and (blocks := block_scales(scales.T)) is not None:
+                matrices[planned] = dataclasses.replace(matrix, block_scales=device.upload(blocks))
         for share, target in _targets(planned, matrix):
             copies += _copies(share, target, staging, device)
     transfer_with_progress(copies, device, progress)

@@ -11,10 +11,13 @@ from pyruntime.checkpoints.quantized import nibbles
 from pyruntime.dtypes import Array
 from pyruntime.kernels.packed import Fp8Matrix, PackedMatrix
 
+_ROW_FIELDS = ("codes", "scales", "row_factors", "zeros")
+
 
 def arrays_of(matrix: PackedMatrix) -> dict[str, Array]:
-    """Its arrays by their fields' names. The first axis of each is the matrix's rows."""
-    return {name: value for name, value in vars(matrix).items() if hasattr(value, "nbytes")}
+    """The arrays whose first axis is the matrix's rows, by their fields' names."""
+    arrays = {name: getattr(matrix, name, None) for name in _ROW_FIELDS}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def layout_of(matrix: PackedMatrix) -> Hashable:
