@@ -121,9 +121,9 @@ def weight_files(folder: Path, is_wanted: Callable[[str], bool]) -> list[str]:
     if exists(folder / SINGLE_FILE) or not exists(folder / INDEX_FILE):
         return [SINGLE_FILE]
     index = Settings(read_json(folder / INDEX_FILE), str(folder / INDEX_FILE))
-    names = [file for name, file in index.section("weight_map").items() if is_wanted(name)]
-    if not names:
+    if not (weight_map := index.section("weight_map")):
         index.refuse("weight_map", "a file for each tensor")
+    names = [file for name, file in weight_map.items() if is_wanted(name)]
     for name in names:
         # Only the name is judged: the files of a hub snapshot are links that lead out of it.
         if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:

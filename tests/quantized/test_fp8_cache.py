@@ -106,6 +106,14 @@ def test_every_family_runs_with_scales_of_one(tiny, family):
     assert 1e-4 < relative_error(logits_of(folder, kv_cache_dtype="fp8"), logits_of(folder)) < 0.2
 
 
+def test_a_sharded_checkpoint_need_have_no_scales(tiny, tmp_path):
+    folder, model = tiny("llama")[:2]
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    sharded, whole = (logits_of(each, kv_cache_dtype="fp8") for each in (tmp_path, folder))
+    assert_close(sharded, whole, 0)
+
+
 def test_the_same_memory_holds_four_times_the_pages_of_float32(tiny):
     pages = []
     for kind in ("auto", "fp8"):
