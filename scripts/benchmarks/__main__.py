@@ -1,56 +1,19 @@
 """Runs the benchmarks, and writes results.json and results.png."""
 
 import argparse
-import dataclasses
-import functools
-import gc
-import json
-from collections.abc import Callable, Iterable
+import signal
+import sys
 from pathlib import Path
 
-import cupy
-import torch
-
-from scripts.benchmarks import (
-    applications,
-    attention,
-    generation,
-    helix,
-    memory,
-    merge,
-    quantized,
-    sampling,
-    server,
-    serving,
-    startup,
-    timing,
-    workloads,
-)
 from scripts.benchmarks.plot import plot
-from scripts.benchmarks.results import Result
+from scripts.benchmarks.results import Record
+from scripts.benchmarks.sections import SECTIONS
+from scripts.benchmarks.worker import run_sections
 
 
 def main() -> None:
-    sections: dict[str, Callable[[], Iterable[Result]]] = {
-        "merge": merge.run,
-        "attention": attention.run,
-        "sampling": sampling.run,
-        "workloads": workloads.run,
-        "pauses": workloads.pauses,
-        **{form: functools.partial(quantized.speed, form) for form in quantized.FORMS},
-        "loading": quantized.loading,
-        "cuda": lambda: _generation("cuda"),
-        "tensorrt": lambda: _generation("tensorrt"),
-        "transformers": _transformers,
-        "serving": serving.run,
-        "applications": lambda: applications.run(flags.vocabulary),
-        "server": server.run,
-        "memory": memory.run,
-        "helix": helix.run,
-        "startup": lambda: startup.run(flags.model),
-    }
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument(
         "--model",
@@ -62,37 +25,24 @@ def main() -> None:
         default="HuggingFaceTB/SmolLM3-3B",
         help="for applications: a copy of SmolLM3's tokenizer",
     )
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=600,
+        help="a section fails after this many seconds without a result (default: %(default)s)",
+    )
     flags = parser.parse_args()
-    for name in set(flags.sections) - sections.keys():
+    for name in set(flags.sections) - SECTIONS.keys():
         parser.error(f"no section is called {name}")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the worker is ended too
     flags.output.mkdir(parents=True, exist_ok=True)
-    card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    machine = {"card": card, "copy_bytes_a_second": timing.copy_bandwidth()}
-    print(machine)
-    results = []
-    for name in flags.sections or sections:
-        for result in sections[name]():
-            print(result, flush=True)
-            results.append(result)
-        record = {**machine, "results": list(map(dataclasses.asdict, results))}
-        (flags.output / "results.json").write_text(json.dumps(record, indent=1))
-        gc.collect()
-        torch.cuda.empty_cache()
-        cupy.get_default_memory_pool().free_all_blocks()
-    plot(results, card, flags.output / "results.png")
-
-
-def _generation(backend: str) -> Iterable[Result]:
-    for shape in ("1B", "8B"):
-        yield from generation.run(shape, backend)
-
-
-def _transformers() -> Iterable[Result]:
-    from scripts.benchmarks.peers import Transformers  # slow to import
-
-    for shape in ("1B", "8B"):
-        yield from Transformers(shape).run()
+    record = Record(flags.output / "results.json")
+    run_sections(flags.sections or list(SECTIONS), flags, record)
+    if record.results:
+        plot(record.results, record.machine["card"], flags.output / "results.png")
+    if record.failures:
+        sys.exit(f"These sections failed: {', '.join(record.failures)}")
 
 
 if __name__ == "__main__":

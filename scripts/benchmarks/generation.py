@@ -23,15 +23,11 @@ PROMPT, OUTPUT = 128, 256
 _request_ids = itertools.count()
 
 
-def run(shape: str, backend: str) -> list[Result]:
-    with random_llm(shape, backend, kv_cache_bytes=KV_CACHE_BYTES) as llm:
-        _check_decoding_against_prefill(llm)
-        results = list(_batch_of_one(llm, shape))
-        if shape == "8B":
-            if backend == "cuda":
-                results += (_decode_steps(llm, shape, batch) for batch in (8, 32))
-            results += (_many_requests(llm), _prefill(llm))
-    return [dataclasses.replace(result, contender=f"pyruntime {backend}") for result in results]
+def run(backend: str) -> Iterator[Result]:
+    for shape in ("1B", "8B"):
+        with random_llm(shape, backend, kv_cache_bytes=KV_CACHE_BYTES) as llm:
+            for result in _measure(llm, shape):
+                yield dataclasses.replace(result, contender=f"pyruntime {backend}")
 
 
 def median_seconds(action: Callable[[], object], repeats: int = 3) -> float:
@@ -60,6 +56,16 @@ def generation_seconds(llm: LLM, batch: int, prompt: int, output: int, repeats: 
             raise AssertionError(f"a request ended early: {[c.error for c in completions]}")
 
     return median_seconds(generate, repeats)
+
+
+def _measure(llm: LLM, shape: str) -> Iterator[Result]:
+    _check_decoding_against_prefill(llm)
+    yield from _batch_of_one(llm, shape)
+    if shape == "8B":
+        if llm.executor.backend == "cuda":
+            yield from (_decode_steps(llm, shape, batch) for batch in (8, 32))
+        yield _many_requests(llm)
+        yield _prefill(llm)
 
 
 def _check_decoding_against_prefill(llm: LLM) -> None:

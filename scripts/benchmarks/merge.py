@@ -1,5 +1,6 @@
 """The Helix merge, beside torch and the recorded times of two other kernels."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -22,8 +23,8 @@ RECORDED = {
 }
 
 
-def run() -> list[Result]:
-    return list(map(_time_shape, RECORDED))
+def run() -> Iterator[Result]:
+    return map(_time_shape, RECORDED)
 
 
 def torch_merge(o: Any, stats: Any) -> Any:

@@ -16,6 +16,11 @@ from scripts.benchmarks.results import Result
 from scripts.benchmarks.shapes import SHAPES, fresh_prompts, kv_bytes_a_token
 
 
+def run() -> Iterator[Result]:
+    for shape in ("1B", "8B"):
+        yield from Transformers(shape).run()
+
+
 class Transformers:
     def __init__(self, shape: str) -> None:
         self.shape = shape

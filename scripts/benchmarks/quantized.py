@@ -23,7 +23,6 @@ from scripts.benchmarks.shapes import shape_folder
 CASES = ("batch 1", "batch 32", "batch 256", "prefill 4k")
 # vLLM on each of those in turn, recorded on an H200.
 VLLM = {"fp8": (288, 6588, 18_236, 72), "int4": (269, 6634, 15_058, 113)}
-FORMS = ("fp8", "fp8-block", "fp8-kv", "int4")
 _FEW_LAYERS = {"num_hidden_layers": 4, "vocab_size": 1024}
 
 

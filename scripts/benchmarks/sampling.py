@@ -4,6 +4,7 @@ The logits are normal with standard deviation 3, in 8 sets that one CUDA graph r
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -73,8 +74,8 @@ def _step_microseconds(device: Device, sets: list[Any], options: dict[str, Any])
     return elapsed
 
 
-def run() -> list[Result]:
-    device, results = CudaDevice(), []
+def run() -> Iterator[Result]:
+    device = CudaDevice()
     torch.manual_seed(0)
     for column, batch in enumerate(BATCH_SIZES):
         tensors = [3 * torch.randn(batch, VOCAB_SIZE, device="cuda") for _ in range(NUM_SETS)]
@@ -88,11 +89,8 @@ def run() -> list[Result]:
                 peers = {"torch.argmax": timing.torch_graph_microseconds(timing.repeated(calls))}
             case, plain = f"{name}, batch {batch}", _step_microseconds(device, sets, options)
             penalised = _step_microseconds(device, sets, options | PENALTIES)
-            results += [
-                Result("Sampling", case, "us", plain, peers),
-                Result("Sampling with penalties", case, "us", penalised, {"without": plain}),
-            ]
-    return results
+            yield Result("Sampling", case, "us", plain, peers)
+            yield Result("Sampling with penalties", case, "us", penalised, {"without": plain})
 
 
 if __name__ == "__main__":

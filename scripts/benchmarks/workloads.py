@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from scripts.benchmarks import timing
 from scripts.benchmarks.results import Result
 from scripts.benchmarks.shapes import fresh_prompts, random_llm
 
-SETTINGS = {"kv_cache_bytes": 12 << 30, "max_sequence_length": 66_560}
+SETTINGS: dict[str, Any] = {"kv_cache_bytes": 12 << 30, "max_sequence_length": 66_560}
 STREAMS, STEP_TOKENS = 32, (4096, 1024, 512)
 
 
@@ -54,11 +54,18 @@ def run() -> Iterator[Result]:
     for shape, recorded in VLLM.items():
         with random_llm(shape, "cuda", **SETTINGS) as llm:
             for (name, workload), peer in zip(WORKLOADS.items(), recorded, strict=True):
-                unit, value, seconds = measure(llm, workload)
+                unit, value, _ = measure(llm, workload)
                 yield Result(f"{shape} beside vLLM", name, unit, value, {"vLLM (recorded)": peer})
-                if name == "batch 256":
-                    busy = timing.gpu_busy_seconds(_timed_run(llm, workload)) / seconds
-                    yield Result("GPU busy", f"{shape}, {name}", "%", 100 * busy)
+
+
+def gpu_busy() -> Iterator[Result]:
+    """The GPU's time under the profiler, as a share of the wall-clock time without it."""
+    workload = WORKLOADS["batch 256"]
+    for shape in VLLM:
+        with random_llm(shape, "cuda", **SETTINGS) as llm:
+            *_, seconds = measure(llm, workload)
+            busy = timing.gpu_busy_seconds(_timed_run(llm, workload))
+        yield Result("GPU busy", f"{shape}, batch 256", "%", 100 * busy / seconds)
 
 
 def measure(llm: LLM, workload: Workload) -> tuple[str, float, float]:
@@ -72,6 +79,7 @@ def pauses() -> Iterator[Result]:
     """What running streams notice of a long prompt, and what they cost it."""
     for step_tokens in STEP_TOKENS:
         with random_llm("8B", "cuda", max_step_tokens=step_tokens, **SETTINGS) as llm:
+            _prefill_beside_streams(llm)  # captures graphs and loads kernels
             pause, prefill = _prefill_beside_streams(llm)
         case = f"8B, max_step_tokens {step_tokens:,}"
         yield Result(f"Longest pause of {STREAMS} streams", case, "ms", 1e3 * pause)
@@ -103,7 +111,8 @@ def _prefill_beside_streams(llm: LLM) -> tuple[float, float]:
     streams = [llm.submit(ids, 4096, ignore_eos=True) for ids in fresh_prompts(STREAMS, 128)]
     with ThreadPoolExecutor(STREAMS) as readers:
         all_arrivals = readers.map(arrivals, streams)
-        time.sleep(0.5)
+        llm.submit(fresh_prompts(1, 8)[0], 8, ignore_eos=True).result()  # starts after them all
+        time.sleep(0.2)
         start = time.perf_counter()
         llm.submit(long, 1).result()
         end = time.perf_counter()
