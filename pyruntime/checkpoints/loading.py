@@ -3,14 +3,15 @@
 import sys
 import zlib
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from pyruntime.checkpoints.tensors import StoredTensor, Tensor
 from pyruntime.checkpoints.transfer import Copy, transfer
-from pyruntime.checkpoints.weights import Constant, Part, Weight, find_all, replace_all
+from pyruntime.checkpoints.weights import Constant, Part, Weight, find_all, replace_all, visit_all
 from pyruntime.dtypes import FLOAT32, Array, ceil_div
+from pyruntime.kernels.packed import FourBitMatrix, Fp8Matrix, PackedMatrix
 from pyruntime.memory.arrays import is_gpu_array
 from pyruntime.memory.device import Device
 
@@ -19,6 +20,20 @@ T = TypeVar("T")
 ALIGNMENT = 256  # bytes between the starts of arrays; TensorRT asks this of its inputs
 NOISE_LENGTH = 1_048_583  # a prime, so that no two rows of a matrix begin at the same place
 NOISE_DEVIATION = 0.02
+
+
+class Stretch(NamedTuple):
+    """The part of a model's progress bar that one transfer covers, in bytes."""
+
+    start: int
+    stop: int
+    total: int
+
+
+def code_bytes(tree: object) -> int:
+    """Those of the loaded packed matrices of `tree`, without their scales."""
+    matrices: list[PackedMatrix] = [*visit_all(tree, Fp8Matrix), *visit_all(tree, FourBitMatrix)]
+    return sum(matrix.codes.nbytes for matrix in matrices)
 
 
 def weight_bytes(tree: object, dtype: np.dtype) -> int:
@@ -37,17 +52,23 @@ def load_weights(
     # A bad checkpoint is refused before any memory is taken.
     tensors = {part.name: tensor_of(part) for weight in weights for part in weight.parts}
     arrays = _allocate(weights, device, dtype)
-    transfer_with_progress(_copies(arrays, tensors), device, progress)
+    start = code_bytes(tree)  # packed matrices are loaded first
+    total = start + weight_bytes(tree, dtype)
+    stretch = Stretch(start, total, total) if progress else None
+    transfer_with_progress(_copies(arrays, tensors), device, stretch)
     return _with_arrays(tree, arrays, device)
 
 
-def transfer_with_progress(copies: list[Copy], device: Device, progress: bool) -> None:
-    if progress and sys.stderr.isatty():
+def transfer_with_progress(copies: list[Copy], device: Device, stretch: Stretch | None) -> None:
+    if stretch and sys.stderr.isatty():
         from tqdm import tqdm
 
-        total = sum(copy.target.nbytes for copy in copies)
-        with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False) as bar:
-            transfer(copies, device, bar.update)
+        start, stop, total = stretch
+        moved = sum(copy.target.nbytes for copy in copies)
+        with tqdm(
+            desc="Loading", initial=start, total=total, unit="B", unit_scale=True, leave=False
+        ) as bar:
+            transfer(copies, device, lambda nbytes: bar.update(nbytes * (stop - start) // moved))
     else:
         transfer(copies, device, lambda nbytes: None)
 

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 from pyruntime import LLM, InvalidArgument
 from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
@@ -103,6 +104,24 @@ def test_random_weights_match_ignored_layers_by_whole_words(tmp_path):
     changed_copy(WRITTEN / "block-fp8", tmp_path, modules_to_not_convert=ignored)
     mlp = packed_model(tmp_path, random=True).blocks[0].feed_forward
     assert (type(mlp.up.weight), type(mlp.down.weight)) == (Fp8Matrix, Weight)
+
+
+@pytest.mark.parametrize("name", ["awq", "compressed-mixed", "int4"])
+def test_the_progress_bar_fills_once(tiny, monkeypatch, name):
+    shown, update = [], tqdm.update
+
+    def record(bar, nbytes):
+        update(bar, nbytes)
+        shown.append((bar.n, bar.total))
+
+    folder, quantization = (tiny("llama")[0], name) if name == "int4" else (WRITTEN / name, None)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(tqdm, "update", record)
+    logits_of(folder, quantization=quantization)
+    done, totals = zip(*shown, strict=True)
+    assert len(set(totals)) == 1
+    assert list(done) == sorted(done)
+    assert 0.99 * totals[0] < done[-1] <= totals[0]
 
 
 def test_the_flag(tiny):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pyruntime.checkpoints.loading import transfer_with_progress
+from pyruntime.checkpoints.loading import Stretch, code_bytes, transfer_with_progress, weight_bytes
 from pyruntime.checkpoints.quantized.plan import (
     PlannedMatrix,
     Share,
@@ -35,7 +35,9 @@ def load_packed(tree: T, device: Device, dtype: np.dtype, progress: bool = True)
     if not find_all(tree, PlannedMatrix):
         return tree
     matrices = _allocate(tree, device, dtype)
-    _fill(matrices, device.empty(staging_bytes(tree), np.uint8), device, progress)
+    stop = code_bytes(tuple(matrices.values()))
+    stretch = Stretch(0, stop, stop + weight_bytes(tree, dtype)) if progress else None
+    _fill(matrices, device.empty(staging_bytes(tree), np.uint8), device, stretch)
     device.release_unused()
     for planned, matrix in matrices.items():
         for share, target in _targets(planned, matrix):
@@ -65,7 +67,7 @@ def _is_by_column(matrix: PackedMatrix, name: str) -> bool:
     return isinstance(matrix, Fp8Matrix) and name == "scales" and matrix.scales.shape[1] > 1
 
 
-def _fill(matrices: Matrices, staging: Array, device: Device, progress: bool) -> None:
+def _fill(matrices: Matrices, staging: Array, device: Device, stretch: Stretch | None) -> None:
     """Conversions take turns with `staging`, in the order of the device's stream."""
     copies = []
     for planned, matrix in matrices.items():
@@ -76,7 +78,7 @@ def _fill(matrices: Matrices, staging: Array, device: Device, progress: bool) ->
                 matrices[planned] = dataclasses.replace(matrix, block_scales=device.upload(blocks))
         for share, target in _targets(planned, matrix):
             copies += _copies(share, target, staging, device)
-    transfer_with_progress(copies, device, progress)
+    transfer_with_progress(copies, device, stretch)
 
 
 def _targets(planned: PlannedMatrix, matrix: PackedMatrix) -> Iterator[tuple[Share, PackedMatrix]]:
