@@ -26,10 +26,21 @@ from tests.generating import (
     respond,
 )
 from tests.parallel.test_helix import serve
-from tests.quantized.files import FORMATS, TOKENS, WRITTEN, expected_logits
+from tests.quantized.files import (
+    DOWN,
+    FORMATS,
+    GATE,
+    TOKENS,
+    UP,
+    WRITTEN,
+    changed_copy,
+    expected_logits,
+    logits_of,
+    read_tensors,
+)
 from tests.quantized.test_running import rounded_reference
 from tests.support import assert_close, relative_error
-from tests.tiny import save_peft_adapter
+from tests.tiny import save_peft_adapter, save_tiny
 
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LOGITS = {"return_generation_logits": True}
@@ -95,6 +106,25 @@ def test_the_writers_files(backend, name):
     dtype, has_fp8 = dtype_for(backend, name), "fp8" in name or "mixed" in name
     with Executor(WRITTEN / name, backend, dtype, **SMALL) as executor:
         check_short_and_long_prompts(executor, written_reference(name), dtype, has_fp8)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-asymmetric"])
+def test_gpt2_with_the_writers_tensors(tmp_path, name):
+    """Its floats are stored as [in, out], but its codes lie like those of any other layer."""
+    model = save_tiny("gpt2", tmp_path / "floats", hidden_size=64, n_inner=96, num_hidden_layers=1)
+    origins = {"attn.c_attn": [GATE, UP], "mlp.c_fc": [UP], "mlp.c_proj": [DOWN]}
+    origins["attn.c_proj"] = ["model.layers.0.self_attn.o_proj"]  # square, so either way fits
+    written, tensors = read_tensors(WRITTEN / name), {}
+    for layer, modules in origins.items():
+        module = f"transformer.h.0.{layer}"
+        floats = [written_reference(name).get_submodule(each).weight.data for each in modules]
+        model.get_submodule(module).weight.data = torch.cat(floats).T
+        tensors[f"{module}.weight"] = None
+        for word in ("qweight", "qzeros", "scales"):
+            tensors[f"{module}.{word}"] = torch.cat([written[f"{m}.{word}"] for m in modules], 1)
+    settings = json.loads((WRITTEN / name / "config.json").read_text())["quantization_config"]
+    folder = changed_copy(tmp_path / "floats", tmp_path / name, tensors, **settings)
+    assert_close(logits_of(folder), reference_logits(model, TOKENS), 1e-5)
 
 
 @pytest.mark.parametrize("quantization", ["fp8", "int4"])
