@@ -40,6 +40,11 @@ def compressed(layout="pack-quantized", **weights):
         ({"bits": 4, "group_size": 64}, "no quant_method"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "awq", "format": "gemv"}, "gemv"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "GPTQModel's FP8"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "awq", "rotation_config": {"block_size": 32}}, "rotation_config"),
+        ({"quant_method": "fp8", "spinquant_config": {"r4": True}}, "spinquant_config"),
         ({"quant_method": "gptq", "bits": 8}, "INT8"),
         ({"quant_method": "gptq", "dynamic": {"+:.*down": {"bits": 3}}}, "INT3"),
         ({"quant_method": "gptq", "desc_act": True}, "act-order"),
@@ -95,7 +100,7 @@ def test_no_tensor_of_a_layer_may_be_missing_or_misshapen(tmp_path, name):
     ("name", "word", "tensor", "cause"),
     [
         ("gptq", "g_idx", torch.arange(96, dtype=torch.int32) % 3, "g_idx: act-order"),
-        ("compressed-w4a16", "weight_g_idx", torch.ones(96).int(), "g_idx would change"),
+        ("compressed-w4a16", "weight_g_idx", torch.ones(96).int(), "weight_g_idx: act-order"),
         ("modelopt-nvfp4", "pre_quant_scale", torch.ones(96), "pre_quant_scale would change"),
         ("block-fp8", "weight", torch.ones(64, 96), "weight_scale_inv would change"),
         ("block-fp8", "weight", torch.ones(64, 96, dtype=torch.int8), "INT8 is not supported"),
@@ -103,6 +108,7 @@ def test_no_tensor_of_a_layer_may_be_missing_or_misshapen(tmp_path, name):
         ("block-fp8", "weight_scale_inv", torch.ones(3, 2), r"\[2, 3\] .*got F32 \[3, 2\]"),
         ("block-fp8", "weight_scale_inv", torch.full((2, 3), torch.nan), "infinite or NaN"),
         ("compressed-nvfp4", "weight_global_scale", torch.zeros(1), "infinite or NaN"),
+        ("compressed-nvfp4", "weight_global_scale", torch.tensor(torch.inf), "infinite or NaN"),
         ("compressed-mxfp4", "weight_scale", torch.full((64, 3), 255).byte(), "infinite or NaN"),
     ],
 )

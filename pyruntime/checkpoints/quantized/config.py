@@ -66,6 +66,8 @@ def read_quantization(config: Settings) -> Quantization | None:
         refuse(settings.source, "a format with no quant_method, such as MLX's,")
     if method.lower() not in _METHODS:
         refuse(settings.source, f"the quant_method {method:.40}")
+    for transform in filter(settings.get, _TRANSFORM_KEYS):
+        refuse(settings.source, f"a {transform} (rotated weights)")
     quantization = _METHODS[method.lower()](settings)
     return quantization if quantization.schemes else None
 
@@ -87,6 +89,9 @@ def quantization_on_load(setting: Any, stored: Quantization | None) -> Quantizat
 def _fp8(settings: Settings) -> Quantization:
     if (number_format := settings.get("fmt", "e4m3")) != "e4m3":
         refuse(settings.source, f"FP8 with the fmt {number_format!r:.40}")
+    # GPTQModel's tensors have the usual names, but its weight_scale_inv divides.
+    if semantics := settings.get("weight_scale_semantics"):
+        refuse(settings.source, f"GPTQModel's FP8 (weight_scale_semantics {semantics!r:.40})")
     has_blocks = settings.get("weight_block_size") is not None
     block = _block(settings, "weight_block_size") if has_blocks else PER_TENSOR
     ignored = _names(settings, "modules_to_not_convert") + _names(settings, "ignored_layers")
@@ -94,8 +99,6 @@ def _fp8(settings: Settings) -> Quantization:
 
 
 def _compressed_tensors(settings: Settings) -> Quantization:
-    if settings.get("transform_config"):
-        refuse(settings.source, "a transform_config (rotated weights)")
     sparsity = settings.section("sparsity_config")
     if sparsity and sparsity.get("format") != "dense":  # which stores its zeros like any weight
         refuse(settings.source, "a sparsity_config")
@@ -156,7 +159,8 @@ def _modelopt(settings: Settings) -> Quantization:
 
 def _awq(settings: Settings) -> Quantization:
     _require_four_bits(settings)
-    if (version := str(settings.get("version", "gemm")).lower()) != "gemm":
+    version = str(settings.get("version", settings.get("format", "gemm"))).lower()
+    if version != "gemm":
         refuse(settings.source, f"AWQ's version {version:.40}")
     scheme = Scheme("int4", _group(settings), symmetric=False)
     return Quantization("awq", (scheme,), _names(settings, "modules_to_not_convert"))
@@ -199,6 +203,8 @@ _IMPLIED_METHODS = {
     "load_in_8bit": "bitsandbytes",
     "quant_algo": "modelopt",
 }
+# Keys that ask for a transform of the activations, of which the tensors may show no trace.
+_TRANSFORM_KEYS = ("transform_config", "rotation", "rotation_config", "spinquant_config")
 _COMPRESSED_FORMATS = (
     "float-quantized",
     "naive-quantized",

@@ -16,6 +16,7 @@ from pyruntime.checkpoints.quantized.config import (
     PER_TENSOR,
     refuse,
 )
+from pyruntime.checkpoints.quantized.plan import check_scales
 from pyruntime.checkpoints.quantized.source import Source, placeholder
 from pyruntime.checkpoints.quantized.stored_linear import StoredLinear
 from pyruntime.checkpoints.quantized.transposing import awq_rows, transposition
@@ -76,6 +77,7 @@ def _w4a16(linear: StoredLinear) -> Source:
     codes = linear.take("weight_packed", ["I32"], (rows, ceil_div(columns, 8)))
     blocks = [scheme.block for scheme in schemes] or [PER_CHANNEL]
     scales, block = linear.take_scales("weight_scale", FLOAT_TYPES, blocks)
+    _refuse_act_order(linear, "weight_g_idx", block[1])
     linear.skip("weight_shape")  # config.json has said it
     grid, zeros = linear.grid(block), None
     may_be_symmetric = any(each.symmetric and linear.grid(each.block) == grid for each in schemes)
@@ -95,6 +97,7 @@ def _nvfp4(linear: StoredLinear) -> Source:
     divisor = linear.take("weight_global_scale", FLOAT_TYPES, (), (1,))
 
     def read() -> FourBitMatrix:
+        check_scales(divisor.name, divisor.raw().reshape(1))  # infinity would give a factor of 0
         return _four_bit(
             linear, "e2m1", codes.raw(), scales.raw(), block[1], 1 / divisor.raw().astype(FLOAT32)
         )
@@ -142,10 +145,7 @@ def _gptq(linear: StoredLinear) -> Source:
     blocks = [scheme.block for scheme in linear.schemes("int4")]
     scales, block = linear.take_scales("scales", FLOAT_TYPES, blocks, transposed=True)
     zeros = linear.take("qzeros", ["I32"], (linear.grid(block)[1], ceil_div(rows, 8)))
-    if linear.type_of("g_idx"):
-        groups = linear.take("g_idx", ["I32", "I64"], (columns,))
-        if not np.array_equal(groups.raw(), np.arange(columns) // block[1]):
-            refuse(f"tensor {groups.name}", "act-order")
+    _refuse_act_order(linear, "g_idx", block[1])
 
     def read() -> FourBitMatrix:
         points = _gptq_zeros(linear, zeros.raw())
@@ -162,6 +162,13 @@ def _gptq_zeros(linear: StoredLinear, words: np.ndarray) -> np.ndarray | None:
         return stored
     # Version 1 stores zero - 1. Writers subtract from whole words, so a 0 borrows from the next.
     return nibbles.unpack(words + np.int32(0x1111_1111)).T[: linear.rows]
+
+
+def _refuse_act_order(linear: StoredLinear, word: str, group_size: int) -> None:
+    if linear.type_of(word):
+        groups = linear.take(word, ["I32", "I64"], (linear.columns,))
+        if not np.array_equal(groups.raw(), np.arange(linear.columns) // group_size):
+            refuse(f"tensor {groups.name}", "act-order")
 
 
 def _four_bit(
