@@ -18,7 +18,8 @@ from pyruntime.memory.streams import graph_safe_temporaries, keep_until_done
 from pyruntime.operations.checks import check_aligned, check_dense, check_dtype, check_shape, on_gpu
 from pyruntime.reference import attention as twin
 
-_MAX_SINGLE_TOKENS = 65_535  # a grid's second axis
+# One block makes the plan, and numbers its tasks in 32 bits.
+_MAX_SINGLE_TOKENS = 65_535
 _MAX_RUN_TOKENS = 64 * 65_535
 
 
