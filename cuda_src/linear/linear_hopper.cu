@@ -7,7 +7,7 @@
 
 template <typename T, int ROWS, int DEPTH>
 struct PlainWeights {
-  static constexpr int STAGE_BYTES = DEPTH * ROWS * 128;
+  static constexpr int STAGE_BYTES = DEPTH * ROWS * 128, PARTS = 1;
   const TensorMap& map;
 
   DEVICE void fetch(u32 target, u32 barrier, int first_column, int turn) const {
@@ -16,7 +16,7 @@ struct PlainWeights {
 
   // Rows past ROWS are whatever lies behind them in the stage, and their sums are never read.
   template <int GROUPS>
-  DEVICE void multiply(float (&sums)[GROUPS][4], const char* stage, u64 inputs, int) const {
+  DEVICE void multiply(float (&sums)[GROUPS][4], const char* stage, u64 inputs, int, int) const {
     const u64 weights = matrix_descriptor(shared_address(stage) + warp_group_id() * 64 * 128);
     pin_registers(sums);
     begin_products();

@@ -40,10 +40,10 @@ DEVICE void add_from_block(float* sums, u32 address, int block) {
 template <int TOKENS, int ROWS>
 constexpr int BLOCK_THREADS = ceil_div(ROWS, 64) * WARP_GROUP + (TOKENS > 128 ? WARP_GROUP : WARP);
 
-// `Weights` has STAGE_BYTES, and these methods, of which the groups call all but the first:
+// `Weights` has STAGE_BYTES, PARTS and these methods, of which the groups call all but the first:
 //   fetch(target, barrier, first_column, turn)    asks for a stage
 //   start(first_column, turn)                     may read W, but not x
-//   multiply(sums, stage, inputs, turn)           queues a stage's products
+//   multiply(sums, stage, inputs, turn, part)     queues the products of a part of a stage
 //   finish(sums)
 template <typename T, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES, typename Weights>
 DEVICE void multiply_tile(const Epilogue<T>& rest, float scale, int tokens, int slabs,
@@ -123,15 +123,21 @@ DEVICE void multiply_tile(const Epilogue<T>& rest, float scale, int tokens, int 
   }
 
   float sums[TOKENS / 8][4] = {};
+  pin_registers(sums);
   for (int turn = 0; turn < turns; ++turn) {
     const Stage& stage = shared.stages[turn % STAGES];
     const u64 inputs = matrix_descriptor(shared_address(stage.inputs));
     shared.ring.wait_until_full(turn);
-    weights.multiply(sums, stage.weights, inputs, first_turn + turn);
-    commit_products();
-    wait_products<0>(sums);
-    shared.ring.release(turn);
+#pragma unroll
+    for (int part = 0; part < Weights::PARTS; ++part) {
+      constexpr int PENDING = Weights::PARTS - 1;
+      weights.multiply(sums, stage.weights, inputs, first_turn + turn, part);
+      commit_products();
+      wait_products<PENDING>(sums);
+      if (part == 0 && turn >= PENDING) shared.ring.release(turn - PENDING);
+    }
   }
+  wait_products<0>(sums);
   weights.finish(sums);
   named_barrier_wait(1, THREADS);  // every group is done with the ring
 #pragma unroll

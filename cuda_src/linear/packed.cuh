@@ -6,7 +6,7 @@
 #include "../fp8.cuh"
 #include "pairs.cuh"
 
-enum Codes : int { FP8, INTEGER, E2M1 };
+enum Codes : int { FP8, INTEGER, INTEGER_WITH_ZEROS, E2M1 };
 
 struct e8m0 {
   unsigned char exponent;
@@ -31,32 +31,43 @@ struct PackedMatrix {
   using Value = T;
   static constexpr int BITS = CODES == FP8 ? 8 : 4, GROUP = 1 << GROUP_BITS;
   static constexpr bool IS_BF16 = same_type<T, bf16>, HAS_GROUPS = GROUP_BITS != WHOLE_ROW;
-  // FP8's scales are too small for float16, so they take over this much from the values.
-  static constexpr float UNIT = CODES == FP8 && !IS_BF16 ? E4M3_BIAS_FACTOR<f16> : 1.0f;
-  // Twice 128 or 1024, whose last bits count in ones.
-  static constexpr u32 COUNTER = IS_BF16 ? 0x43004300u : 0x64006400u;
+  static constexpr bool HAS_ZEROS = CODES == INTEGER_WITH_ZEROS;
+  static constexpr bool IS_INTEGER = CODES == INTEGER || HAS_ZEROS;
+  // The scales take over this much from the values. An integer code is read as a subnormal, which
+  // one product cannot bring up to 1, and FP8's scales are too small for float16.
+  static constexpr float UNIT = IS_INTEGER                 ? (IS_BF16 ? 0x1p6f : 0x1p9f)
+                                : CODES == FP8 && !IS_BF16 ? E4M3_BIAS_FACTOR<f16>
+                                                           : 1.0f;
 
   const unsigned char* codes;
   const Scale* scales;
-  const unsigned char* zeros;             // laid out like the scales; without them, 8
+  const unsigned char* zeros;             // laid out like the scales; INTEGER's are all 8
   const float* factors;                   // optional
   i64 columns, row_stride, group_stride;  // the strides are the scales'
 
   struct Group {
     float scale;
-    u32 minus_zero;  // what turns COUNTER + code into code - zero
+    u32 minus_zero;
 
-    // 4-bit codes in the lowest bits of each half of a word. The other bits do not matter.
-    DEVICE u32 from_nibbles(u32 nibbles) const {
-      if constexpr (CODES == INTEGER) {
-        u32 counted;  // (nibbles & mask) | COUNTER, for which the compiler takes two instructions
-        asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(counted) : "r"(nibbles), "n"(COUNTER));
-        return fma_pairs<T>(counted, IS_BF16 ? 0x3f803f80u : 0x3c003c00u, minus_zero);
+    // The 4-bit codes at bits LOW and 16 + HIGH of a word. Each of the two is 0 or 4.
+    template <int LOW, int HIGH>
+    DEVICE u32 from_nibbles(u32 word) const {
+      if constexpr (IS_INTEGER) {
+        constexpr u32 LARGEST_POWER = IS_BF16 ? 0x7f00 : 0x7800, HALVING = IS_BF16 ? 0x80 : 0x400;
+        constexpr u32 POWERS = LARGEST_POWER * 0x10001u - HALVING * (LOW | HIGH << 16);
+        return fma_pairs<T>(word & (0xfu << LOW | 0xf0000u << HIGH), POWERS, minus_zero);
       } else {
-        const u32 fields = (nibbles & 0x00070007u) << (IS_BF16 ? 6 : 9);
+        const u32 codes = LOW == HIGH ? word >> LOW : (word & 0xff) * 0x1001u;
+        const u32 fields = (codes & 0x00070007u) << (IS_BF16 ? 6 : 9);
         const u32 bias_factor = IS_BF16 ? 0x7e807e80u : 0x74007400u;
-        return fma_pairs<T>(fields | (nibbles << 12 & MINUS_ZEROS), bias_factor);
+        return fma_pairs<T>(fields | (codes << 12 & MINUS_ZEROS), bias_factor);
       }
+    }
+
+    // Codes `first` and `first + 4` of a word's eight.
+    DEVICE u32 from_word(u32 word, int first) const {
+      word >>= first / 2 * 8;
+      return first % 2 ? from_nibbles<4, 4>(word) : from_nibbles<0, 0>(word);
     }
 
     // Bytes `first` and `first + 1` of eight FP8 codes.
@@ -73,6 +84,13 @@ struct PackedMatrix {
       const float lost = scale - unpack_pair<T>(rounded).x;
       return fma_pairs<T>(pair, rounded, fma_pairs<T>(pair, pack_pair<T>(lost, lost)));
     }
+
+    // scaled(from_bytes()), where the scale brings the values up as well.
+    DEVICE u32 scaled_bytes(u32 low, u32 high, int first) const {
+      if constexpr (!HAS_GROUPS) return from_bytes(low, high, first);
+      const Group raised{scale * (E4M3_BIAS_FACTOR<T> / UNIT)};
+      return raised.scaled(e4m3_pair_unscaled<T>(low, high, first, first + 1));
+    }
   };
 
   DEVICE int row_bytes() const { return int(columns) * BITS / 8; }
@@ -84,16 +102,16 @@ struct PackedMatrix {
   }
 
   DEVICE Group group_at(int index) const {
-    const u32 zero = CODES == INTEGER && zeros ? __ldg(zeros + index) : 8;
+    const float minus_zero = (HAS_ZEROS ? __ldg(zeros + index) : 8) * (-1.0f / UNIT);
     return {HAS_GROUPS ? UNIT * widen_scale(scales[index]) : 1.0f,
-            (COUNTER | MINUS_ZEROS) + zero * 0x10001u};
+            pack_pair<T>(minus_zero, minus_zero)};
   }
 
   DEVICE Group group(int row, int column) const { return group_at(group_index(row, column)); }
 
   DEVICE void prefetch_group(int row, int column) const {
     if constexpr (HAS_GROUPS) prefetch(scales + group_index(row, column));
-    if (CODES == INTEGER && zeros) prefetch(zeros + group_index(row, column));
+    if constexpr (HAS_ZEROS) prefetch(zeros + group_index(row, column));
   }
 
   // A row that is one group has its scale in here.

@@ -12,7 +12,8 @@ struct PackedWeights {
   using T = typename Matrix::Value;
   using Group = typename Matrix::Group;
   static constexpr int COLUMNS = 64 * DEPTH, ROW_BYTES = COLUMNS * Matrix::BITS / 8;
-  static constexpr int STAGE_BYTES = ROWS * ROW_BYTES;
+  // One part of a stage is widened while the other is multiplied.
+  static constexpr int STAGE_BYTES = ROWS * ROW_BYTES, PARTS = 2, PART_STEPS = 4 * DEPTH / PARTS;
   static constexpr int GROUP_STEPS = (Matrix::GROUP < COLUMNS ? Matrix::GROUP : COLUMNS) / 16;
 
   const TensorMap& map;
@@ -21,7 +22,7 @@ struct PackedWeights {
   bool gated;
   int rows[2];  // of W, for this lane's two halves of a fragment
   float factors[2];
-  Group next[2];  // for the steps ahead
+  Group groups[2], next[2];  // for this step, and for those ahead
 
   // Rows past ROWS repeat the last, and their sums are never read.
   static DEVICE int own_row(int half) {
@@ -51,25 +52,26 @@ struct PackedWeights {
                                            16 * (chunk ^ row / 128 % (ROW_BYTES / 16)));
   }
 
-  // The step's columns 8 part + 2 (lane % 4) and the next.
-  static DEVICE u32 widen(const uint4& chunk, int step, int part, const Group& group) {
+  // The step's columns 8 side + 2 (lane % 4) and the next.
+  static DEVICE u32 widen(const uint4& chunk, int step, int side, const Group& group) {
     const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
     if constexpr (Matrix::BITS == 8) {
-      return group.from_bytes(words[2 * part], words[2 * part + 1], lane_id() % 4 * 2);
+      return group.scaled_bytes(words[2 * side], words[2 * side + 1], lane_id() % 4 * 2);
     } else {
-      const u32 byte = __byte_perm(words[step % 2 * 2 + part], 0, 0x4440 + lane_id() % 4);
-      return group.from_nibbles(byte * 0x1001u);
+      const u32 byte_twice = __byte_perm(words[step % 2 * 2 + side], 0, lane_id() % 4 * 0x1111);
+      return group.scaled(group.template from_nibbles<0, 4>(byte_twice));
     }
   }
 
   template <int GROUPS>
-  DEVICE void multiply(float (&sums)[GROUPS][4], const char* stage, u64 inputs, int turn) {
-    matrix.prefetch_group(lane_id() % 2 ? rows[1] : rows[0], turn * COLUMNS + 512);
-    u32 weights[4 * DEPTH][4];
-    Group groups[2];
+  DEVICE void multiply(float (&sums)[GROUPS][4], const char* stage, u64 inputs, int turn,
+                       int part) {
+    if (part == 0) matrix.prefetch_group(lane_id() % 2 ? rows[1] : rows[0], turn * COLUMNS + 512);
+    u32 weights[PART_STEPS][4];
     uint4 chunks[2];
 #pragma unroll
-    for (int step = 0; step < 4 * DEPTH; ++step) {
+    for (int i = 0; i < PART_STEPS; ++i) {
+      const int step = part * PART_STEPS + i;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (step % GROUP_STEPS == 0) {
@@ -80,18 +82,17 @@ struct PackedWeights {
         if (step * Matrix::BITS % 8 == 0)
           chunks[half] = read_chunk(stage, half, step * Matrix::BITS / 8);
 #pragma unroll
-        for (int part = 0; part < 2; ++part) {
-          weights[step][2 * part + half] =
-              groups[half].scaled(widen(chunks[half], step, part, groups[half]));
+        for (int side = 0; side < 2; ++side) {
+          weights[i][2 * side + half] = widen(chunks[half], step, side, groups[half]);
         }
       }
     }
     pin_registers(weights);
-    pin_registers(sums);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < 4 * DEPTH; ++step) {
-      product_with_transposed<T, true>(sums, weights[step], inputs + step_offset<8 * GROUPS>(step));
+    for (int i = 0; i < PART_STEPS; ++i) {
+      product_with_transposed<T, true>(sums, weights[i],
+                                       inputs + step_offset<8 * GROUPS>(part * PART_STEPS + i));
     }
   }
 

@@ -37,7 +37,7 @@ __global__ void unpack(T* out, PackedMatrix<T, CODES, Scale, 0> matrix, int grou
         const auto group = matrix.group(row, group_of(j));
         const float2 pair =
             unpack_pair<T>(CODES == FP8 ? group.from_bytes(words[i].x, words[i].y, j & 6)
-                                        : group.from_nibbles(words[i].x >> j % 4 * 4));
+                                        : group.from_word(words[i].x, j % 4));
         const bool is_second = CODES == FP8 ? j % 2 : j / 4;
         values[j] = (is_second ? pair.y : pair.x) * (group.scale * matrix.factor(row));
       }

@@ -8,7 +8,8 @@ from pyruntime.kernels.loader import KernelSpec, Target, current_target, spec
 from pyruntime.kernels.packed_matrix import code_bits, is_regular, matrix_struct, matrix_type
 from pyruntime.kernels.tensor_map import Axis, tensor_map
 
-_CAPACITIES = (16, 32, 64, 128, 256)
+_CAPACITIES, _ROWS = (16, 32, 64, 128, 256), 128
+_MOST_SPLITS = 3  # larger clusters leave multiprocessors idle
 _RING_BYTES = 220 << 10  # of all the blocks on one multiprocessor
 
 
@@ -19,10 +20,10 @@ def max_tokens(layer: Linear, target: Target) -> int:
 
 def specs(layer: Linear, target: Target, most_tokens: int) -> list[KernelSpec]:
     most_tokens = min(most_tokens, max_tokens(layer, target))
+    counts = {min(count, most_tokens) for count in (*_CAPACITIES, *range(128, most_tokens, 128))}
     return [
         _spec(layer, *_choose_tiling(count, layer, target.multiprocessors))
-        for count in _CAPACITIES
-        if count <= most_tokens
+        for count in sorted((counts | {most_tokens}) - {0})
     ]
 
 
@@ -48,13 +49,15 @@ def linear(
 def _choose_tiling(tokens: int, layer: Linear, multiprocessors: int) -> tuple[Tiling, int]:
     """And how many blocks share a multiprocessor."""
     capacity = next((count for count in _CAPACITIES if count >= tokens), _CAPACITIES[-1])
-    rows, depth, neighbours = (
-        (64, 2, 4) if capacity <= 32 else (128, 2, 2) if capacity == 64 else (128, 1, 1)
-    )
-    tiles = ceil_div(len(layer.weight), rows)
-    splits = max(1, min(multiprocessors * neighbours // tiles, 4))
-    tiling = Tiling(capacity, rows, splits, depth, 0)
-    stages = _RING_BYTES // (neighbours * tiling.stage_bytes(code_bits(layer.weight)))
+    tiles, bits = ceil_div(len(layer.weight), _ROWS), code_bits(layer.weight)
+    if tokens > 128 and tiles * ceil_div(tokens, 128) <= multiprocessors:
+        capacity = 128  # the larger would leave multiprocessors idle
+    blocks = tiles * ceil_div(tokens, capacity)
+    neighbours = 2 if blocks > multiprocessors and capacity <= 64 else 1
+    depth = 4 if bits == 4 and capacity <= 64 and neighbours == 1 else 2
+    splits = max(1, min(multiprocessors // blocks, _MOST_SPLITS))
+    tiling = Tiling(capacity, _ROWS, splits, depth, 0)
+    stages = _RING_BYTES // (neighbours * tiling.stage_bytes(bits))
     return tiling._replace(stages=min(stages, 8)), neighbours
 
 

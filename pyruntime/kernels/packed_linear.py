@@ -6,18 +6,20 @@ from pyruntime.dtypes import Array, ceil_div
 from pyruntime.kernels import packed_hopper
 from pyruntime.kernels.arguments import Linear
 from pyruntime.kernels.linear import epilogue_arguments
-from pyruntime.kernels.loader import KernelSpec, Target, load, spec
+from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
 from pyruntime.kernels.packed_matrix import is_regular, matrix_struct, matrix_type
 from pyruntime.memory.cuda import cupy
+
+_SLAB_BYTES, _TILE_ROWS = 128, 16
+_MOST_TILES, _STAGES, _STATIC_BYTES = 16, 2, 3 << 10
+_RESIDENT_WARPS = {8: 16, 16: 8, 32: 8}  # by tokens: as many as a multiprocessor has registers for
 
 
 class Tiling(NamedTuple):
     """The kernel's template arguments."""
 
     tokens: int
-    tiles: int
     warps: int
-    stages: int
 
 
 def max_tokens(layer: Linear, target: Target) -> int:
@@ -27,7 +29,7 @@ def max_tokens(layer: Linear, target: Target) -> int:
 
 
 def specs(layer: Linear, target: Target) -> list[KernelSpec]:
-    counts = [count for count in (8, 16, 32) if count <= max_tokens(layer, target)]
+    counts = [count for count in _RESIDENT_WARPS if count <= max_tokens(layer, target)]
     return [_spec(layer, _choose_tiling(count, layer)) for count in counts]
 
 
@@ -38,22 +40,36 @@ def linear(
     tokens, norm = len(x), layer.norm
     if out is None:
         out = cupy.empty((tokens, layer.out_features), layer.out_dtype)
-    tiling = _choose_tiling(tokens, layer)
+    tiling, all_tiles = _choose_tiling(tokens, layer), ceil_div(len(layer.weight), _TILE_ROWS)
+    tiles, shared_bytes = _choose_tiles(tokens, all_tiles, tiling, current_target())
     load(_spec(layer, tiling))(
-        (ceil_div(tokens, tiling.tokens), ceil_div(len(layer.weight), 16 * tiling.tiles)),
+        (ceil_div(tokens, tiling.tokens), ceil_div(all_tiles, tiles)),
         32 * tiling.warps,
         *epilogue_arguments(layer, out, residual, delta),
-        *(matrix_struct(layer.weight), x, tokens),
+        *(matrix_struct(layer.weight), x, tokens, tiles),
         *(norm and norm.weight, float(norm.eps if norm else 0)),
-        shared=tiling.warps * tiling.stages * tiling.tiles * 16 * 128,
+        shared=shared_bytes,
     )
     return out
 
 
 def _choose_tiling(tokens: int, layer: Linear) -> Tiling:
-    if tokens > 8:
-        return Tiling(16 if tokens <= 16 else 32, 2, 8, 2)
-    return Tiling(8, 2, 4, 2) if len(layer.weight) > 8192 else Tiling(8, 1, 8, 3)
+    """As many warps as share a row's slabs evenly."""
+    capacity = next((count for count in _RESIDENT_WARPS if count >= tokens), max(_RESIDENT_WARPS))
+    slabs = ceil_div(layer.weight.codes.shape[1], _SLAB_BYTES)
+    return Tiling(capacity, ceil_div(slabs, ceil_div(slabs, _RESIDENT_WARPS[capacity])))
+
+
+def _choose_tiles(tokens: int, all_tiles: int, tiling: Tiling, target: Target) -> tuple[int, int]:
+    """A block's tiles, for the fewest and most even waves, and the shared memory that they need."""
+    neighbours = _RESIDENT_WARPS[tiling.tokens] // tiling.warps
+    ring_bytes = tiling.warps * _STAGES * _TILE_ROWS * _SLAB_BYTES
+    sums_bytes = tiling.warps * min(tokens, tiling.tokens) * _TILE_ROWS * 4
+    room = target.max_shared_bytes // neighbours - _STATIC_BYTES - ring_bytes
+    most_tiles = min(max(room // sums_bytes, 1), _MOST_TILES)
+    blocks = target.multiprocessors * neighbours
+    tiles = ceil_div(all_tiles, blocks * ceil_div(all_tiles, most_tiles * blocks))
+    return tiles, ring_bytes + tiles * sums_bytes
 
 
 def _spec(layer: Linear, tiling: Tiling) -> KernelSpec:

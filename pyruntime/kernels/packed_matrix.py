@@ -60,4 +60,5 @@ def unpack_spec(matrix: PackedMatrix) -> KernelSpec:
 def _format(matrix: PackedMatrix) -> str:
     if isinstance(matrix, Fp8Matrix):
         return f"{_TYPES[matrix.dtype]}, FP8, float"
-    return f"{_TYPES[matrix.dtype]}, {matrix.decoder.upper()}, {_TYPES[matrix.scale_type]}"
+    codes = matrix.decoder.upper() if matrix.zeros is None else "INTEGER_WITH_ZEROS"
+    return f"{_TYPES[matrix.dtype]}, {codes}, {_TYPES[matrix.scale_type]}"

@@ -7,7 +7,7 @@ import pytest
 
 from pyruntime.backends import cuda
 from pyruntime.dtypes import BFLOAT16, FLOAT16
-from pyruntime.kernels import fp8_linear, loader, packed_hopper, packed_matrix
+from pyruntime.kernels import fp8_linear, loader, packed_hopper, packed_linear, packed_matrix
 from pyruntime.kernels.arguments import Linear
 from pyruntime.kernels.packed import Fp8Matrix, Stack
 from pyruntime.memory.cuda import cupy
@@ -103,6 +103,13 @@ def test_one_block_takes_all_the_columns_when_the_tiles_fill_the_gpu(monkeypatch
     target = dataclasses.replace(loader.current_target(), multiprocessors=1)
     monkeypatch.setattr(packed_hopper, "current_target", lambda: target)
     check_format("gated", "int4", 128, 2368, BFLOAT16, (32, 65, 257))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gated", "zeros"), ("head", "fp8")])
+def test_a_block_streams_many_tiles_past_each_slab_of_few_tokens(monkeypatch, name, kind):
+    target = dataclasses.replace(loader.current_target(), multiprocessors=2)
+    monkeypatch.setattr(packed_linear, "current_target", lambda: target)
+    check_format(name, kind, 128, 18_752, BFLOAT16, range(1, 9))
 
 
 @pytest.mark.parametrize("name", ["plain", "gated", "head"])
