@@ -142,7 +142,8 @@ class StoredModel:
             elif name.startswith(running) and not (name.endswith(".bias") and tensor.is_zero()):
                 raise InvalidArgument(
                     f"tensor {tensor.name} would change the result, but the "
-                    f"{self.architecture.model_type} model of config.json has no place for it"
+                    f"{self.architecture.model_type} model of config.json has no place for it. "
+                    "Use a copy without it, such as the original 16-bit checkpoint"
                 )
         others = [name for name in unread if not name.startswith(running)]
         layer_lists = {_list_of(name) for name in read} - {None}
