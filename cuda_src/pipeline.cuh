@@ -82,12 +82,3 @@ struct Pipeline {
         : "memory");
   }
 };
-
-// Barrier 0 is that of __syncthreads. `threads` counts those that wait and those that only arrive.
-DEVICE void named_barrier_wait(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-DEVICE void named_barrier_arrive(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}

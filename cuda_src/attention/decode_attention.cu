@@ -2,10 +2,11 @@
 //
 //   queries [tokens, heads, HEAD_SIZE]    grid as many blocks as fit the GPU
 //
-// A task of plan.cuh has at most 16 queries, the rows of one tensor-core tile. A block's warps take
-// its pages in turn, each through its own ring of asynchronous copies with no barrier between them,
-// and merge at the end. Bound by memory bandwidth, or by latency when the context is short.
-// Over an FP8 cache a task has at most 8 queries, and decode_fp8.cuh does a warp's arithmetic.
+// A task of plan.cuh has at most 16 queries, the rows of one tensor-core tile. The warps of a
+// block, or of one of its two teams, take its pages in turn, each through its own ring of
+// asynchronous copies with no barrier between them, and merge at the end. Bound by memory
+// bandwidth, or by latency when the context is short. Over an FP8 cache a task has at most 8
+// queries, and decode_fp8.cuh does a warp's arithmetic.
 #include "attention.cuh"
 #include "decode_fp8.cuh"
 #include "merge.cuh"
@@ -20,8 +21,7 @@ struct PageTile<Fp8Cache, HEAD_SIZE> {
 };
 
 template <typename T, int HEAD_SIZE, int WARPS, int STAGES, typename Cache = PagedCache<T>>
-__global__ void __launch_bounds__(WARPS* WARP,
-                                  (HEAD_SIZE <= (is_fp8<Cache> ? 128 : 64) ? 16 : 8) / WARPS)
+__global__ void __launch_bounds__(WARPS* WARP, (HEAD_SIZE <= 128 ? 12 : 8) / WARPS)
     decode_attention(AttentionOutput<T> out, Plan plan, bool planned_earlier, TokenBatch batch,
                      Window window, float scale, Cache cache, const T* queries, i64 query_stride) {
   using Page = typename PageTile<Cache, HEAD_SIZE>::Type;
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(WARPS* WARP,
   constexpr int RING_BYTES = STAGES * 2 * Page::BYTES;
   extern __shared__ __align__(128) char rings[];
   __shared__ float2 warp_stats[WARPS][16];
-  __shared__ int claimed;
+  __shared__ int claimed[2];
   if (planned_earlier) {
     start_next_kernel();
   } else {
@@ -44,26 +44,33 @@ __global__ void __launch_bounds__(WARPS* WARP,
     return reinterpret_cast<float*>(rings + warp * RING_BYTES) + query * HEAD_SIZE;
   };
 
-  const int tasks = plan.tasks();
-  for (int index = blockIdx.x; index < tasks;) {
+  const int tasks = plan.tasks(), teams = plan.counts->teams;
+  const int warps = teams == 2 ? WARPS / 2 : WARPS, team = warp_id() >= warps;
+  const int first_warp = team * warps, thread = threadIdx.x - first_warp * WARP;
+  const int first_index = team * gridDim.x + blockIdx.x;
+  auto synchronize_team = [&] {
+    // With a variable for its number, a barrier would take up all sixteen.
+    team ? named_barrier_wait(2, warps * WARP) : named_barrier_wait(1, warps * WARP);
+  };
+  for (int index = first_index; index < tasks;) {
     const Task task(plan, index);
     const VisiblePages visible = task.pages(batch, window);
-    const int first_page = task.first_page + warp_id();
-    const int turns = ceil_div(max(task.end_page - first_page, 0), WARPS);
-    int looked_up = visible.page(first_page + lane_id() * WARPS);  // for the next 32 turns
+    const int first_page = task.first_page + thread / WARP;
+    const int turns = ceil_div(max(task.end_page - first_page, 0), warps);
+    int looked_up = visible.page(first_page + lane_id() * warps);  // for the next 32 turns
     auto fetch = [&](int turn) {
       if (turn < turns) {
-        const int number = first_page + turn * WARPS;
+        const int number = first_page + turn * warps;
         const int page = __shfl_sync(ALL_LANES, looked_up, turn % WARP);
         const int written = task.position + 1 - visible.first_position(batch, number);
         half_of(turn, 0).copy_page(0, cache, page, 0, task.kv_head, written);
         half_of(turn, 1).copy_page(0, cache, page, 1, task.kv_head, written);
-        if (turn % WARP == WARP - 1) looked_up = visible.page(number + (lane_id() + 1) * WARPS);
+        if (turn % WARP == WARP - 1) looked_up = visible.page(number + (lane_id() + 1) * warps);
       }
       commit_copies();
     };
     // The kernel ahead may still write to the first page, so it can go only as far as L2.
-    if (index == blockIdx.x && lane_id() == 0 && cache.holds(looked_up)) {
+    if (index == first_index && lane_id() == 0 && cache.holds(looked_up)) {
       for (int half = 0; half < 2; ++half) {
         prefetch_to_l2(cache.block(looked_up, half, task.kv_head, HEAD_SIZE),
                        PAGE_SIZE * HEAD_SIZE * sizeof(*cache.data));
@@ -78,12 +85,12 @@ __global__ void __launch_bounds__(WARPS* WARP,
       for (int turn = 0; turn < turns; ++turn) {
         wait_copies<STAGES - 1>();
         __syncwarp();
-        const int first_key = visible.first_position(batch, first_page + turn * WARPS);
+        const int first_key = visible.first_position(batch, first_page + turn * warps);
         decoder.attend(half_of(turn, 0), half_of(turn, 1), first_key, window, task.position, scale);
         __syncwarp();
         fetch(turn + STAGES);
       }
-      if (threadIdx.x == 0) index = plan.claim(tasks);
+      if (thread == 0) index = plan.claim(tasks, teams);
       decoder.store(task.heads, result_of(warp_id(), 0), warp_stats[warp_id()], scale,
                     cache.value_scale);
     } else {
@@ -105,14 +112,14 @@ __global__ void __launch_bounds__(WARPS* WARP,
         for (int step = 0; step < HEAD_SIZE / 16; ++step) {
           Softmax::score(scores, query[step], half_of(turn, 0), step);
         }
-        const int first_key = visible.first_position(batch, first_page + turn * WARPS);
+        const int first_key = visible.first_position(batch, first_page + turn * warps);
         Softmax::mask_page(scores, 0, first_key, window, task.position, task.position);
         softmax.gather(scores, half_of(turn, 1), scale);
         __syncwarp();
         fetch(turn + STAGES);
       }
 
-      if (threadIdx.x == 0) index = plan.claim(tasks);
+      if (thread == 0) index = plan.claim(tasks, teams);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int head = lane_id() / 4 + 8 * half;
@@ -120,16 +127,17 @@ __global__ void __launch_bounds__(WARPS* WARP,
                       &warp_stats[warp_id()][head], scale);
       }
     }
-    __syncthreads();
+    synchronize_team();
 
-    for (int i = threadIdx.x; i < task.heads * (HEAD_SIZE / 4); i += WARPS * WARP) {
+    for (int i = thread; i < task.heads * (HEAD_SIZE / 4); i += warps * WARP) {
       const int head = i / (HEAD_SIZE / 4), column = i % (HEAD_SIZE / 4) * 4;
       Vector<float> parts[WARPS];
-      float2 stats[WARPS];
+      float2 stats[WARPS] = {};
 #pragma unroll
       for (int warp = 0; warp < WARPS; ++warp) {
-        parts[warp] = Vector<float>::load(result_of(warp, head) + column);
-        stats[warp] = warp_stats[warp][head];
+        if (warp >= warps) continue;
+        parts[warp] = Vector<float>::load(result_of(first_warp + warp, head) + column);
+        stats[warp] = warp_stats[first_warp + warp][head];
       }
       AttentionState<4> state;
       state.add(parts, stats);
@@ -138,9 +146,9 @@ __global__ void __launch_bounds__(WARPS* WARP,
         if (max_and_sum && column == 0) *max_and_sum = make_float2(state.max, state.sum);
       });
     }
-    if (threadIdx.x == 0) claimed = index;
-    __syncthreads();
-    index = claimed;
+    if (thread == 0) claimed[team] = index;
+    synchronize_team();
+    index = claimed[team];
   }
   if (blockIdx.x == 0) wait_for_inputs();
 }

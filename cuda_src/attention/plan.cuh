@@ -17,6 +17,7 @@ struct Counts {
   int items;
   int split_items;  // these come first, each with its parts side by side
   int claimed;      // zero between layers
+  int teams;        // of warps in each block, which take tasks as if they were blocks
 };
 
 struct Plan {
@@ -29,8 +30,9 @@ struct Plan {
   DEVICE int split_tasks() const { return counts->split_items * int(head_tiles); }
 
   // Block b starts with task b. One of its threads then claims each further one.
-  DEVICE int claim(int tasks) const {
-    return tasks <= gridDim.x ? tasks : gridDim.x + atomicAdd(&counts->claimed, 1);
+  DEVICE int claim(int tasks, int teams = 1) const {
+    const int started = teams * gridDim.x;
+    return tasks <= started ? tasks : started + atomicAdd(&counts->claimed, 1);
   }
 };
 

@@ -15,6 +15,9 @@ struct Sharing {
   // An item is never split below `least_rounds`. Above `ample_rounds`, where a task's fixed cost is
   // small, each block's share is cut into `turns`, so that the blocks end close together.
   i64 least_rounds, ample_rounds, turns;
+  // Starting a task is slow. If the tasks are more than the blocks, and on average have at most so
+  // many pages, a block works as two teams, one of which reads while the other starts.
+  i64 team_pages;
 
   DEVICE int part_rounds(i64 total) const {
     const i64 share = (total + blocks - 1) / blocks;
@@ -65,14 +68,24 @@ DEVICE void for_each_item(const TokenBatch& batch, const Window& window, Tokens 
 
 __global__ void plan_attention(Plan plan, TokenBatch batch, Window window, Tokens wanted,
                                Sharing sharing) {
-  __shared__ u64 total;
+  __shared__ u64 total, all_pages;
+  __shared__ int items;
   __shared__ int places[1 + WARP];  // for the split items, and then for each bucket
-  if (threadIdx.x == 0) total = places[WARP] = 0;
+  if (threadIdx.x == 0) total = all_pages = items = places[WARP] = 0;
   if (threadIdx.x < WARP) places[threadIdx.x] = 0;
   wait_for_inputs();
   __syncthreads();
 
-  const int round_pages = sharing.round_pages;
+  int teams = 1;
+  if (sharing.team_pages && batch.tokens * plan.head_tiles > sharing.blocks) {
+    for_each_item(batch, window, wanted, plan.tile_tokens, [&](Item item) {
+      atomicAdd(&items, 1);
+      atomicAdd(&all_pages, u64(item.end_page));
+    });
+    teams += items * plan.head_tiles > sharing.blocks && all_pages <= items * sharing.team_pages;
+  }
+  sharing.blocks *= teams;
+  const int round_pages = sharing.round_pages / teams;
   auto each_item = [&](auto visit) {
     for_each_item(batch, window, wanted, plan.tile_tokens,
                   [&](Item item) { visit(item, ceil_div(item.end_page, round_pages)); });
@@ -99,7 +112,8 @@ __global__ void plan_attention(Plan plan, TokenBatch batch, Window window, Token
     }
     __syncwarp();
     places[1 + lane_id()] = split_items + end - own;
-    if (lane_id() == WARP - 1) places[0] = 0, *plan.counts = {split_items + end, split_items, 0};
+    if (lane_id() == WARP - 1)
+      places[0] = 0, *plan.counts = {split_items + end, split_items, 0, teams};
   }
   __syncthreads();
 

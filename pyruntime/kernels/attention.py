@@ -27,7 +27,7 @@ class _Launch(NamedTuple):
 
 
 def specs(dtype: np.dtype, head_size: int, target: Target, fp8: bool = False) -> list[KernelSpec]:
-    launches = (*_decodes(dtype, head_size, target, fp8), _prefill(dtype, head_size, target, fp8))
+    launches = (_decode(dtype, head_size, target, fp8), _prefill(dtype, head_size, target, fp8))
     return [PLAN_ATTENTION, *(launch.kernel for launch in launches), _merge_spec(dtype)]
 
 
@@ -47,7 +47,7 @@ def attend(
     `stats` has the same leading axes, and holds (max, sum). An FP8 cache, and no other, comes
     with `scales`.
     """
-    tokens, heads, head_size = queries.shape
+    _, heads, head_size = queries.shape
     target, plans = current_target(), {} if batch.plans is None else batch.plans
     fp8, scale = scales is not None, scale * (scales.key if scales else 1)
     if queries.strides[0] <= 0:  # a tensor map cannot step backwards
@@ -60,11 +60,8 @@ def attend(
     )
     by_pointer = (queries, queries.strides[0] // queries.itemsize)
     for wanted in (Tokens.RUNS, Tokens.SINGLES) if batch.has_runs else (Tokens.ALL,):
-        if wanted is Tokens.RUNS:
-            launch = _prefill(queries.dtype, head_size, target, fp8)
-        else:
-            most_singles = min(tokens, len(batch.page_table)) if batch.has_runs else tokens
-            launch = _decode(queries.dtype, head_size, target, fp8, most_singles * cache.shape[2])
+        choose = _prefill if wanted is Tokens.RUNS else _decode
+        launch = choose(queries.dtype, head_size, target, fp8)
         key = (window, wanted, launch.sharing, heads, cache.shape[2], launch.tile_queries)
         if not (planned_earlier := key in plans):
             plans[key] = make_plan(batch, *key)
@@ -81,7 +78,7 @@ def attend(
         blocks = launch.sharing.blocks
         load(launch.kernel)(blocks, launch.threads, *outputs, *inputs, shared=launch.shared_bytes)
         merge_threads = 512 if wanted is Tokens.RUNS else 128
-        merge_blocks = min(blocks, 4 * target.multiprocessors)
+        merge_blocks = min(blocks, 2 * target.multiprocessors)
         load(_merge_spec(queries.dtype))(merge_blocks, merge_threads, *outputs, head_size)
 
 
@@ -108,25 +105,19 @@ def _row_bytes(head_size: int) -> int:
     return ceil_div(head_size, 64) * 128
 
 
-def _decode(dtype: np.dtype, head_size: int, target: Target, fp8: bool, tasks: int) -> _Launch:
-    """Starting a task is slow, so the more tasks there are, the smaller and more the blocks."""
-    launches = _decodes(dtype, head_size, target, fp8)
-    return next((launch for launch in launches if tasks <= launch.sharing.blocks), launches[-1])
-
-
 # Wide heads get fewer warps, so that every portable block fits the 99 KiB of the smallest GPUs.
 @functools.cache
-def _decodes(dtype: np.dtype, head_size: int, target: Target, fp8: bool) -> list[_Launch]:
+def _decode(dtype: np.dtype, head_size: int, target: Target, fp8: bool) -> _Launch:
     row_bytes, queries = (_row_bytes(head_size // 2), 8) if fp8 else (_row_bytes(head_size), 16)
-    ring_bytes, launches = _DECODE_STAGES * 2 * PAGE_SIZE * row_bytes, []
-    resident_warps = min(target.max_shared_bytes // ring_bytes, 16)
-    for warps in (4, 2, 1) if head_size <= 128 else (2, 1):
-        shape = (head_size, warps, _DECODE_STAGES, *cache_type(fp8))
-        kernel = spec("attention/decode_attention.cu", "decode_attention", dtype, *shape)
-        blocks = target.multiprocessors * (resident_warps // warps)
-        sharing = Sharing(blocks, warps, least_rounds=1, ample_rounds=32, turns=2)
-        launches.append(_Launch(kernel, 32 * warps, warps * ring_bytes, queries, sharing))
-    return launches
+    ring_bytes = _DECODE_STAGES * 2 * PAGE_SIZE * row_bytes
+    warps, team_pages = (4, 24) if head_size <= 128 else (2, 0)
+    shape = (head_size, warps, _DECODE_STAGES, *cache_type(fp8))
+    kernel = spec("attention/decode_attention.cu", "decode_attention", dtype, *shape)
+    blocks = target.multiprocessors * (min(target.max_shared_bytes // ring_bytes, 12) // warps)
+    sharing = Sharing(
+        blocks, warps, least_rounds=1, ample_rounds=64, turns=2, team_pages=team_pages
+    )
+    return _Launch(kernel, 32 * warps, warps * ring_bytes, queries, sharing)
 
 
 @functools.cache

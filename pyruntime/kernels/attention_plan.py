@@ -31,6 +31,7 @@ class Sharing(NamedTuple):
     least_rounds: int
     ample_rounds: int
     turns: int
+    team_pages: int = 0
 
 
 class Plan(NamedTuple):
@@ -55,7 +56,8 @@ def make_plan(
     head_tiles = kv_heads * ceil_div(group, tile_heads)
     tile_tokens = tile_queries // tile_heads if wanted is Tokens.RUNS else 1
     # At worst, an item of just over two parts' rounds makes three parts.
-    split_items = 3 * sharing.turns * sharing.blocks // (2 * head_tiles)
+    workers = sharing.blocks * (2 if sharing.team_pages else 1)
+    split_items = 3 * sharing.turns * workers // (2 * head_tiles)
     memory = cupy.empty((1 + split_items + tokens, _ITEM_WORDS), np.int32)
     counts = memory.data.ptr
     items = counts + memory.strides[0]

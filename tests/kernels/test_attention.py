@@ -158,12 +158,14 @@ def test_prefill_without_hoppers_instructions(portable, head_size, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size", [64, 128, 256])
-@pytest.mark.parametrize("tokens", [40, 80, 160])
-def test_decode_in_blocks_of_every_size(tokens, head_size):
-    check_kernel(
-        make_contexts([(1500, 1), (tokens, tokens)], 16, 8, head_size, FLOAT16, is_prefill=False)
-    )
+@pytest.mark.parametrize(
+    ("head_size", "fp8"), [(64, False), (128, False), (128, True), (256, False)]
+)
+@pytest.mark.parametrize(("tokens", "longest"), [(20, 1500), (80, 1500), (160, 1500), (60, 9000)])
+def test_decode_by_whole_blocks_and_by_two_teams_a_block(tokens, longest, head_size, fp8):
+    lengths = [(longest, 1), (tokens, tokens)]
+    contexts = make_contexts(lengths, 16, 8, head_size, FLOAT16, is_prefill=False)
+    check_kernel(in_fp8(contexts) if fp8 else contexts, scales=SCALES if fp8 else None)
 
 
 @pytest.mark.gpu
