@@ -5,6 +5,7 @@ matrices, so each variant is run both ways.
 """
 
 import argparse
+import itertools
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("variants", nargs="+", help=f"{', '.join(_ON_LOAD)} or a quantised folder")
     parser.add_argument("--backend", choices=_STEP_TOKENS, default="cpu")
-    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
+    parser.add_argument("--kv-cache-dtype", nargs="+", choices=("auto", "fp8"), default=["auto"])
     parser.add_argument("--context", type=int, help="read one text of this many tokens instead")
     flags = parser.parse_args()
     with LLM(flags.model, "cpu") as llm:
@@ -54,15 +55,15 @@ def main() -> None:
             text = "\n".join(topics[name] for name in _PASSAGES)
             passages = [llm.tokenizer.encode(text)[: flags.context]]
         originals = [log_probs(llm.executor, tokens) for tokens in passages]
-    limits = {**_LIMITS, "kv_cache_dtype": flags.kv_cache_dtype}
-    for variant in flags.variants:
+    for variant, cache in itertools.product(flags.variants, flags.kv_cache_dtype):
+        limits = {**_LIMITS, "kv_cache_dtype": cache}
         source, setting = flags.model if variant in _ON_LOAD else variant, _ON_LOAD.get(variant)
         for step in _STEP_TOKENS[flags.backend]:
             with Executor(
                 source, flags.backend, quantization=setting, max_step_tokens=step, **limits
             ) as executor:
                 figures = loss(executor, passages, originals)
-            print(f"{variant}, steps of {step} tokens: {figures}", flush=True)
+            print(f"{variant}, {cache} cache, steps of {step} tokens: {figures}", flush=True)
 
 
 if __name__ == "__main__":
