@@ -31,15 +31,17 @@ DEVICE void prefetch_map(const TensorMap& map) {
 }
 
 // The barriers of a ring of STAGES buffers. Turn t uses buffer t % STAGES.
-// Whole warps call every method but the first.
-template <int STAGES>
+// Whole warps call every method but the first. Racecheck credits a release only to the threads that
+// arrive, so a buffer that ordinary stores refill has all of a reading warp's lanes arrive.
+template <int STAGES, int ARRIVING_LANES = 1>
 struct Pipeline {
   u64 full[STAGES], empty[STAGES];
 
   DEVICE void initialize(int reading_warps) {
     for (int stage = 0; stage < STAGES; ++stage) {
       asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(at(full, stage)) : "memory");
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(at(empty, stage)), "r"(reading_warps)
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(at(empty, stage)),
+                   "r"(reading_warps * ARRIVING_LANES)
                    : "memory");
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -65,7 +67,7 @@ struct Pipeline {
 
   DEVICE void release(u32 turn) {
     __syncwarp();
-    if (lane_id() == 0) {
+    if (lane_id() < ARRIVING_LANES) {
       asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(at(empty, turn)) : "memory");
     }
   }

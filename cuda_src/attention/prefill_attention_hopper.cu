@@ -28,7 +28,7 @@ struct Buffers {
 
   alignas(1024) char query_bytes[QueryTile::BYTES];
   char half_bytes[2][STAGES][PAGES][PAGE_BYTES];
-  Pipeline<1> queries;
+  Pipeline<1, WARP> queries;
   Pipeline<STAGES> halves[2];  // keys and values
   Task task;                   // comes with its queries; a negative index ends the block
 
