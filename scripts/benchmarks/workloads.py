@@ -61,11 +61,10 @@ def run() -> Iterator[Result]:
 def gpu_busy() -> Iterator[Result]:
     """The GPU's time under the profiler, as a share of the wall-clock time without it."""
     workload = WORKLOADS["batch 256"]
-    for shape in VLLM:
-        with random_llm(shape, "cuda", **SETTINGS) as llm:
-            *_, seconds = measure(llm, workload)
-            busy = timing.gpu_busy_seconds(_timed_run(llm, workload))
-        yield Result("GPU busy", f"{shape}, batch 256", "%", 100 * busy / seconds)
+    with random_llm("1B", "cuda", **SETTINGS) as llm:  # its steps leave the host the least time
+        *_, seconds = measure(llm, workload)
+        busy = timing.gpu_busy_seconds(_timed_run(llm, workload))
+    yield Result("GPU busy", "1B, batch 256", "%", 100 * busy / seconds)
 
 
 def measure(llm: LLM, workload: Workload) -> tuple[str, float, float]:
