@@ -2,16 +2,16 @@
 
 import sys
 import zlib
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from pyruntime.checkpoints.tensors import StoredTensor, Tensor
 from pyruntime.checkpoints.transfer import Copy, transfer
-from pyruntime.checkpoints.weights import Constant, Part, Weight, find_all, replace_all, visit_all
+from pyruntime.checkpoints.weights import Constant, Part, Weight, find_all, replace_all
 from pyruntime.dtypes import FLOAT32, Array, ceil_div
-from pyruntime.kernels.packed import FourBitMatrix, Fp8Matrix, PackedMatrix
 from pyruntime.memory.arrays import is_gpu_array
 from pyruntime.memory.device import Device
 
@@ -22,18 +22,23 @@ NOISE_LENGTH = 1_048_583  # a prime, so that no two rows of a matrix begin at th
 NOISE_DEVIATION = 0.02
 
 
-class Stretch(NamedTuple):
-    """The part of a model's progress bar that one transfer covers, in bytes."""
-
-    start: int
-    stop: int
-    total: int
+Report: TypeAlias = Callable[[int], object]  # takes the bytes that have just been loaded
 
 
-def code_bytes(tree: object) -> int:
-    """Those of the loaded packed matrices of `tree`, without their scales."""
-    matrices: list[PackedMatrix] = [*visit_all(tree, Fp8Matrix), *visit_all(tree, FourBitMatrix)]
-    return sum(matrix.codes.nbytes for matrix in matrices)
+def no_report(nbytes: int) -> None:
+    pass
+
+
+@contextmanager
+def progress_bar(total_bytes: int, wanted: bool) -> Iterator[Report]:
+    """One for a whole model. It shows only on a terminal."""
+    if wanted and sys.stderr.isatty():
+        from tqdm import tqdm
+
+        with tqdm(desc="Loading", total=total_bytes, unit="B", unit_scale=True, leave=False) as bar:
+            yield bar.update
+    else:
+        yield no_report
 
 
 def weight_bytes(tree: object, dtype: np.dtype) -> int:
@@ -46,31 +51,14 @@ def load_weights(
     tensor_of: Callable[[Part], StoredTensor],
     device: Device,
     dtype: np.dtype,
-    progress: bool = True,
+    report: Report = no_report,
 ) -> T:
     weights = find_all(tree, Weight)
     # A bad checkpoint is refused before any memory is taken.
     tensors = {part.name: tensor_of(part) for weight in weights for part in weight.parts}
     arrays = _allocate(weights, device, dtype)
-    start = code_bytes(tree)  # packed matrices are loaded first
-    total = start + weight_bytes(tree, dtype)
-    stretch = Stretch(start, total, total) if progress else None
-    transfer_with_progress(_copies(arrays, tensors), device, stretch)
+    transfer(_copies(arrays, tensors), device, report)
     return _with_arrays(tree, arrays, device)
-
-
-def transfer_with_progress(copies: list[Copy], device: Device, stretch: Stretch | None) -> None:
-    if stretch and sys.stderr.isatty():
-        from tqdm import tqdm
-
-        start, stop, total = stretch
-        moved = sum(copy.target.nbytes for copy in copies)
-        with tqdm(
-            desc="Loading", initial=start, total=total, unit="B", unit_scale=True, leave=False
-        ) as bar:
-            transfer(copies, device, lambda nbytes: bar.update(nbytes * (stop - start) // moved))
-    else:
-        transfer(copies, device, lambda nbytes: None)
 
 
 def overwrite_weights(
@@ -83,7 +71,7 @@ def overwrite_weights(
             copy.target[...] = copy.source
         else:
             from_host.append(copy)
-    transfer(from_host, device, lambda nbytes: None)
+    transfer(from_host, device, no_report)
 
 
 def random_weights(tree: T, device: Device, dtype: np.dtype) -> T:

@@ -103,16 +103,15 @@ def on_rank(tree: T, shard: Shard) -> T:
 
 def find_all(tree: Any, kind: type[T]) -> list[T]:
     """The distinct nodes of this kind, in order."""
-    return list(dict.fromkeys(visit_all(tree, kind)))
 
+    def visit(node: Any) -> Iterator[T]:
+        if isinstance(node, kind):
+            yield node
+        else:
+            for child in _children(node).values():
+                yield from visit(child)
 
-def visit_all(tree: Any, kind: type[T]) -> Iterator[T]:
-    """Every node of this kind, which need not be hashable."""
-    if isinstance(tree, kind):
-        yield tree
-    else:
-        for child in _children(tree).values():
-            yield from visit_all(child, kind)
+    return list(dict.fromkeys(visit(tree)))
 
 
 def parts_of(tree: Any) -> list[Part]:

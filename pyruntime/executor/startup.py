@@ -5,7 +5,7 @@ from typing import Any
 
 from pyruntime.backends.base import Backend
 from pyruntime.backends.choice import create_backend, resolve_name
-from pyruntime.checkpoints.loading import load_weights, random_weights, weight_bytes
+from pyruntime.checkpoints.loading import load_weights, progress_bar, random_weights, weight_bytes
 from pyruntime.checkpoints.quantized.config import ON_LOAD
 from pyruntime.checkpoints.quantized.loading import load_packed
 from pyruntime.checkpoints.quantized.plan import packed_bytes, plan_packed, staging_bytes
@@ -91,12 +91,12 @@ def load_model(
             later = max(staging_bytes(declared), runner + least_cache)
             _require_memory(backend, weights + scratch + later)
             backend.reserve_scratch(scratch)
-            progress = shard.rank == 0 and not choice.random_weights
-            declared = load_packed(declared, device, dtype, progress)
-            if choice.random_weights:
-                model = random_weights(declared, device, dtype)
-            else:
-                model = load_weights(declared, stored.tensor, device, dtype, progress)
+            with progress_bar(weights, shard.rank == 0 and not choice.random_weights) as report:
+                declared = load_packed(declared, device, dtype, report)
+                if choice.random_weights:
+                    model = random_weights(declared, device, dtype)
+                else:
+                    model = load_weights(declared, stored.tensor, device, dtype, report)
             if device.is_gpu:
                 sampling = kernel_specs(FLOAT32, with_beams=False)
                 preload([*model.kernels(backend), *sampling, pages.EDIT_TABLE])

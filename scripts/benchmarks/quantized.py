@@ -80,10 +80,10 @@ def _load(
     start = time.perf_counter()
     stored = StoredModel(folder, quantization=quantization)
     planned = plan_packed(stored.architecture.model, stored.packed_sources(random))
-    model = load_packed(planned, device, BFLOAT16, progress=False)
+    model = load_packed(planned, device, BFLOAT16)
     if random:
         model = random_weights(model, device, BFLOAT16)
     else:
-        model = load_weights(model, stored.tensor, device, BFLOAT16, progress=False)
+        model = load_weights(model, stored.tensor, device, BFLOAT16)
     device.synchronize()
     return model, time.perf_counter() - start

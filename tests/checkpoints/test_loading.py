@@ -44,7 +44,8 @@ PLAIN_FAMILIES = [name for name in tiny.FAMILIES if name not in tiny.NEWER_FAMIL
 
 def load_weights(stored, device, dtype, shard=WHOLE, progress=True):
     declared = on_rank(stored.architecture.model, shard)
-    return loading.load_weights(declared, stored.tensor, device, dtype, progress)
+    with loading.progress_bar(loading.weight_bytes(declared, dtype), progress) as report:
+        return loading.load_weights(declared, stored.tensor, device, dtype, report)
 
 
 def random_weights(architecture, device, dtype, shard=WHOLE):

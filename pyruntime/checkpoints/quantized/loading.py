@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pyruntime.checkpoints.loading import Stretch, code_bytes, transfer_with_progress, weight_bytes
+from pyruntime.checkpoints.loading import Report, no_report
 from pyruntime.checkpoints.quantized.plan import (
     PlannedMatrix,
     Share,
@@ -18,7 +18,7 @@ from pyruntime.checkpoints.quantized.plan import (
 )
 from pyruntime.checkpoints.quantized.slicing import arrays_of, rows_of
 from pyruntime.checkpoints.tensors import GivenTensor, Tensor
-from pyruntime.checkpoints.transfer import Copy
+from pyruntime.checkpoints.transfer import Copy, transfer
 from pyruntime.checkpoints.weights import find_all, replace_all
 from pyruntime.dtypes import Array
 from pyruntime.kernels.cublas_fp8 import block_scales
@@ -30,14 +30,12 @@ T = TypeVar("T")
 Matrices = dict[PlannedMatrix, PackedMatrix]
 
 
-def load_packed(tree: T, device: Device, dtype: np.dtype, progress: bool = True) -> T:
+def load_packed(tree: T, device: Device, dtype: np.dtype, report: Report = no_report) -> T:
     """`tree` with its planned matrices loaded and waited for. Its other weights stay declared."""
     if not find_all(tree, PlannedMatrix):
         return tree
     matrices = _allocate(tree, device, dtype)
-    stop = code_bytes(tuple(matrices.values()))
-    stretch = Stretch(0, stop, stop + weight_bytes(tree, dtype)) if progress else None
-    _fill(matrices, device.empty(staging_bytes(tree), np.uint8), device, stretch)
+    _fill(matrices, device.empty(staging_bytes(tree), np.uint8), device, report)
     device.release_unused()
     for planned, matrix in matrices.items():
         for share, target in _targets(planned, matrix):
@@ -67,7 +65,7 @@ def _is_by_column(matrix: PackedMatrix, name: str) -> bool:
     return isinstance(matrix, Fp8Matrix) and name == "scales" and matrix.scales.shape[1] > 1
 
 
-def _fill(matrices: Matrices, staging: Array, device: Device, stretch: Stretch | None) -> None:
+def _fill(matrices: Matrices, staging: Array, device: Device, report: Report) -> None:
     """Conversions take turns with `staging`, in the order of the device's stream."""
     copies = []
     for planned, matrix in matrices.items():
@@ -78,7 +76,9 @@ def _fill(matrices: Matrices, staging: Array, device: Device, stretch: Stretch |
                 matrices[planned] = dataclasses.replace(matrix, block_scales=device.upload(blocks))
         for share, target in _targets(planned, matrix):
             copies += _copies(share, target, staging, device)
-    transfer_with_progress(copies, device, stretch)
+    # A conversion moves more than it leaves, and the report counts what is left.
+    kept, moved = sum(each.nbytes for each in matrices), sum(copy.target.nbytes for copy in copies)
+    transfer(copies, device, lambda nbytes: report(nbytes * kept // moved))
 
 
 def _targets(planned: PlannedMatrix, matrix: PackedMatrix) -> Iterator[tuple[Share, PackedMatrix]]:
