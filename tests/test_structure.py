@@ -82,9 +82,16 @@ def test_commands_and_events_can_cross_a_process_boundary(tiny, monkeypatch):
     def through_pickle(value):
         return pickle.loads(pickle.dumps(value))
 
-    options = {"stop": "e", "beam_width": [1, 2], "embedding_bias": {5: 1}, "bad_words": "a"}
+    def answers(llm):
+        # One at a time: a stop string paces its request, so a shared batch would vary with timing.
+        options = {"stop": "e", "embedding_bias": {5: 1}, "bad_words": "a"}
+        return [
+            llm.generate("one", 20, **options),
+            llm.generate("two", 20, beam_width=2, **options),
+        ]
+
     with LLM(tiny("llama")[0], "cpu") as llm:
-        expected = llm.generate(["one", "two"], 20, **options)
+        expected = answers(llm)
     take, deliver, batches = Dispatcher.take, Dispatcher.deliver, []
     monkeypatch.setattr(Dispatcher, "take", lambda self, wait: through_pickle(take(self, wait)))
     monkeypatch.setattr(
@@ -93,7 +100,7 @@ def test_commands_and_events_can_cross_a_process_boundary(tiny, monkeypatch):
         lambda self, new: batches.append(new) or deliver(self, through_pickle(new)),
     )
     with LLM(tiny("llama")[0], "cpu") as llm:
-        assert llm.generate(["one", "two"], 20, **options) == expected
+        assert answers(llm) == expected
         batches.clear()
         llm.generate([[5]] * 8, 10, ignore_eos=True)
     assert list(map(len, batches)) == [8] * 10

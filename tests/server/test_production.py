@@ -122,8 +122,10 @@ def test_a_full_queue_answers_429(cramped):
 
 def test_a_slow_reader_loses_nothing(scripted):
     body = {**ENDLESS, "max_tokens": 500, "temperature": 0, "logprobs": 20, "n": 8}
+    whole = scripted.ok(COMPLETIONS, body)["choices"][0]  # alone, so that its batches are the same
+    generated = scripted.metric("generation_tokens_total")
     connection = scripted.send(COMPLETIONS, {**body, "stream": True}, receive_buffer=4096)
-    whole = scripted.ok(COMPLETIONS, body)["choices"][0]
+    wait_until(lambda: scripted.metric("generation_tokens_total") >= generated + 8 * 500, 60)
     with contextlib.closing(connection):
         events = events_of(connection.getresponse().read().decode())
     parts = [each for event in events for each in event["choices"] if each["index"] == 0]
