@@ -204,11 +204,102 @@ _VARIANTS = {
 FAMILIES = tuple(_VARIANTS)
 NEWER_FAMILIES = FAMILIES[FAMILIES.index("gemma3") :]
 
+# The hidden size is twice an expert's width, so one stack is square whichever way it lies.
+_EXPERTS = {**_GATED, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_BESIDE_SHARED = {**_EXPERTS, "num_hidden_layers": 3, "n_routed_experts": 12}
+_GROUPED = {**_BESIDE_SHARED, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "rms_norm_eps": 0.01,  # which the inner norms must not take
+}
+_DEEPSEEK_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 0.707,
+    "mscale_all_dim": 0.707,
+}
+_VL = _VARIANTS["qwen3-vl"][1]
+_EXPERT_VARIANTS = {
+    "qwen3-moe": (
+        "qwen3_moe",
+        {**_EXPERTS, "num_hidden_layers": 3, "num_experts": 6, "mlp_only_layers": [1]},
+    ),
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe",
+        {
+            **_VL,
+            "text_config": {
+                **_VL["text_config"],
+                **_EXPERTS,
+                "num_experts": 5,
+                "tie_word_embeddings": False,
+            },
+        },
+    ),
+    "mixtral": ("mixtral", {**_GATED, "num_local_experts": 4, "sliding_window": 40}),
+    "granite-moe": (
+        "granitemoe",
+        {**_VARIANTS["granite"][1], "num_local_experts": 7, "num_experts_per_tok": 3},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            **_GATED,
+            "intermediate_size": 64,
+            "head_dim": 16,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "sliding_window": 24,
+            "swiglu_limit": 1.5,
+            "max_position_embeddings": 131072,
+        },
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        {**_BESIDE_SHARED, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        {**_BESIDE_SHARED, **_LATENT, "num_attention_heads": 20, "num_key_value_heads": 20},
+    ),
+    "deepseek-v2-lite": (
+        "deepseek_v2",
+        {
+            **_BESIDE_SHARED,
+            **_LATENT,
+            "q_lora_rank": None,
+            "first_k_dense_replace": 1,
+            "rope_parameters": _DEEPSEEK_YARN,
+        },
+    ),
+    "deepseek-v2": (
+        "deepseek_v2",
+        {**_GROUPED, **_LATENT, "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {
+            **_GROUPED,
+            **_LATENT,
+            "first_k_dense_replace": 1,
+            "rope_parameters": {**_DEEPSEEK_YARN, "mscale": 1.0},
+        },
+    ),
+}
+EXPERT_FAMILIES = tuple(_EXPERT_VARIANTS)
+
 
 def make_config(name, **overrides):
     from transformers import AutoConfig
 
-    model_type, settings = _VARIANTS[name]
+    model_type, settings = (_VARIANTS | _EXPERT_VARIANTS)[name]
     return AutoConfig.for_model(model_type, **copy.deepcopy({**settings, **overrides}))
 
 
@@ -222,7 +313,8 @@ def make_model(name, **overrides):
     kind = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
     model = kind.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
-    for key, parameter in sorted(model.named_parameters()):
+    selection_biases = [each for each in model.named_buffers() if "e_score" in each[0]]
+    for key, parameter in sorted([*model.named_parameters(), *selection_biases]):
         noise = torch.randn(parameter.shape, generator=generator)
         if key.endswith("bias"):
             values = 0.2 * noise
@@ -233,7 +325,7 @@ def make_model(name, **overrides):
         elif any(table in key for table in ("embed_tokens", "wte", "wpe", "lm_head")):
             values = 2 * noise / text.hidden_size**0.5  # logits spread by 2
         else:
-            fan_in = parameter.shape[0 if config.model_type == "gpt2" else 1]
+            fan_in = parameter.shape[0 if config.model_type == "gpt2" else -1]
             values = noise / fan_in**0.5
         parameter.data.copy_(values)
     return model.eval()

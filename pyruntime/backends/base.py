@@ -30,6 +30,12 @@ class Backend:
     rotate_and_append: Callable[..., Array]
     attend: Callable[..., None]
     merge: Callable[..., None]
+    # The next five have no kernels, so the layers that use them refuse a GPU.
+    route: Callable[..., tuple[Array, Array]]
+    mix_experts: Callable[..., Array]
+    append_latent: Callable[..., None]
+    fold_queries: Callable[..., Array]
+    unfold_values: Callable[..., Array]
     log_probs: Callable[..., Array]
     lora_delta: Callable[..., Array]
     describe_lora: Callable[..., Sequence[int]]

@@ -3,6 +3,8 @@
 from pyruntime.backends.base import Backend
 from pyruntime.reference.attention import attend
 from pyruntime.reference.embed import embed, gather_rows
+from pyruntime.reference.experts import mix_experts, route
+from pyruntime.reference.latent import append_latent, fold_queries, unfold_values
 from pyruntime.reference.linear import linear
 from pyruntime.reference.log_probs import log_probs
 from pyruntime.reference.lora import describe, lora_delta
@@ -23,6 +25,11 @@ class CpuBackend(Backend):
     attend = staticmethod(attend)
     log_probs = staticmethod(log_probs)
     merge = staticmethod(merge)
+    route = staticmethod(route)
+    mix_experts = staticmethod(mix_experts)
+    append_latent = staticmethod(append_latent)
+    fold_queries = staticmethod(fold_queries)
+    unfold_values = staticmethod(unfold_values)
     lora_delta = staticmethod(lora_delta)
     describe_lora = staticmethod(describe)
     edit_table = staticmethod(edit_table)

@@ -40,6 +40,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     mapping: mmap.mmap
     offset: int
+    strides: tuple[int, ...] | None = None  # set for a view of a larger tensor
 
     @property
     def dtype(self) -> np.dtype:
@@ -58,7 +59,14 @@ class StoredTensor:
     def raw(self) -> np.ndarray:
         """As `view`, but also of the types that quantised layers are stored in."""
         dtype, size = _PACKED_TYPES.get(self.type_code) or self.dtype, math.prod(self.shape)
+        if self.strides is not None:
+            return np.ndarray(self.shape, dtype, self.mapping, self.offset, self.strides)
         return np.frombuffer(self.mapping, dtype, size, self.offset).reshape(self.shape)
+
+    def with_view(self, name: str, view: np.ndarray) -> "StoredTensor":
+        """The tensor that a view of `raw()` shows."""
+        offset = self.offset + view.ctypes.data - self.raw().ctypes.data
+        return StoredTensor(name, self.type_code, view.shape, self.mapping, offset, view.strides)
 
     def release(self, piece: np.ndarray) -> None:
         """Take the pages under a piece of `view()` out of this process's memory."""
@@ -69,9 +77,9 @@ class StoredTensor:
 
     def sample(self) -> bytes:
         """A few values from evenly spread places, the first and the last among them."""
-        values = self.raw().reshape(-1)
+        values = self.raw()
         starts = np.linspace(0, max(0, values.size - _SAMPLE_LENGTH), _SAMPLES, dtype=np.int64)
-        sample = b"".join(values[start : start + _SAMPLE_LENGTH].tobytes() for start in starts)
+        sample = b"".join(values.flat[at : at + _SAMPLE_LENGTH].tobytes() for at in starts)
         self.release(values)
         return sample
 
@@ -93,9 +101,10 @@ class StoredTensor:
 
     def _pieces(self) -> Iterator[np.ndarray]:
         """The values in runs, each of which leaves this process's memory once it has been read."""
-        values = self.raw().reshape(-1)
-        for start in range(0, values.size, _PIECE_LENGTH):
-            yield (piece := values[start : start + _PIECE_LENGTH])
+        values = np.atleast_1d(self.raw())
+        step = max(1, _PIECE_LENGTH * len(values) // max(1, values.size))
+        for start in range(0, len(values), step):
+            yield (piece := values[start : start + step])
             self.release(piece)
 
 
@@ -108,6 +117,11 @@ class GivenTensor:
 
     def view(self) -> Array:
         return self.array
+
+    raw = view
+
+    def with_view(self, name: str, view: Array) -> "GivenTensor":
+        return GivenTensor(name, view)
 
     def release(self, piece: np.ndarray) -> None:
         """Its memory is the caller's."""

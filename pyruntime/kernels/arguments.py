@@ -58,6 +58,41 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How a token's logits choose its `top_k` experts, and weigh them.
+
+    Scores are the softmax of the logits or, with a `selection_bias`, their sigmoids. That bias
+    counts in the choice alone, never in the weights.
+    """
+
+    top_k: int
+    renormalize: bool = True  # the chosen scores, to a sum of 1
+    scale: float = 1.0  # of the weights
+    selection_bias: Array | None = None  # [experts]; 16 bits would round it too coarsely
+    # Runs of experts, ranked by their best score or, with sigmoids, by the sum of their best two.
+    groups: int = 1
+    kept_groups: int = 1
+
+
+@dataclass(frozen=True)
+class ClampedGlu:
+    """(u + 1) g sigmoid(alpha g), where g is at most `limit`, and u is within +-`limit`."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
+class ExpertMlps:
+    """Gated MLPs of one shape. Expert e has the e-th run of rows in each weight and bias."""
+
+    up: Linear
+    down: Linear
+    count: int
+    clamp: ClampedGlu | None = None  # takes the place of `up`'s activation
+
+
+@dataclass(frozen=True)
 class Rotary:
     """Turns the pair (i, i + pairs) of a head by position * frequencies[i]. The rest stays.
 
@@ -68,6 +103,23 @@ class Rotary:
     scale: float = 1.0  # multiplies cosine and sine (YaRN, LongRoPE)
     query_growth: float = 0.0
     growth_period: int = UNLIMITED
+
+
+@dataclass(frozen=True)
+class Latent:
+    """How a latent cache stands for keys and values.
+
+    It holds the normed latent and, after it, one rotary key that all heads share. A head's key is
+    its plain part followed by that rotary key.
+    """
+
+    norm: Norm
+    # [heads * (plain_size + value_size), latent]: for each head, its plain key and then its value
+    expansion: Linear
+    plain_size: int
+    value_size: int
+    rotary: Rotary
+    neighbour_pairs: bool  # the rotary pairs are (2 i, 2 i + 1)
 
 
 @dataclass(frozen=True)

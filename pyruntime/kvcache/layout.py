@@ -74,7 +74,9 @@ class CacheLayout:
         ranks: int = 1,
     ) -> Self:
         """A layer keeps a window of its own unless the user's `limit` is narrower."""
-        ((kv_heads, head_size),) = {(spec.kv_heads, spec.head_size) for spec in specs}
+        (page_shape,) = {
+            (1 if spec.is_latent else 2, spec.kv_heads, PAGE_SIZE, spec.head_size) for spec in specs
+        }
         layers: dict[Window, list[int]] = defaultdict(list)
         for layer, spec in enumerate(specs):
             window = Window(spec.window) if spec.window and spec.window <= limit.size else limit
@@ -85,7 +87,6 @@ class CacheLayout:
         for window in widest_first:
             tables = range(tables.stop, tables.stop + ceil_div(len(layers[window]), depth))
             groups.append(CacheGroup(window, tuple(layers[window]), tables))
-        page_shape = (2, kv_heads, PAGE_SIZE, head_size)
         table_width = ceil_div(max_sequence_length, PAGE_SIZE * ranks)
         return cls(tuple(groups), depth, page_shape, dtype, table_width, ranks)
 

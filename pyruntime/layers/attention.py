@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from pyruntime.backends.base import Backend
-from pyruntime.checkpoints.weights import Split
+from pyruntime.checkpoints.weights import Split, Weight
 from pyruntime.dtypes import Array
 from pyruntime.errors import InvalidArgument
 from pyruntime.kernels import attention as attention_kernel
@@ -32,6 +32,7 @@ class Attention:
     head_size: int
     window: int | None
     score_scale: float
+    sink_logits: Array | None = None  # [heads]: one more logit in each softmax, with no value
     cache_scales: CacheScales | None = None  # set if the cache is in FP8
 
     @classmethod
@@ -50,10 +51,11 @@ class Attention:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
         score_scale: float | None = None,
+        sink_logits: str | None = None,
         output_scale: float = 1.0,
         transposed: bool = False,
     ) -> Self:
-        """`norm` is applied to the input. `qkv` and `output` name modules inside `module`."""
+        """`norm` is applied to the input. `qkv`, `output` and `sink_logits` lie inside `module`."""
         head_size = sizes.head_size
         widths = [heads * head_size for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
         names = [f"{module}.{name}" for name in qkv]
@@ -72,6 +74,7 @@ class Attention:
             head_size,
             window,
             head_size**-0.5 if score_scale is None else score_scale,
+            sink_logits and Weight.whole(f"{module}.{sink_logits}", sizes.heads),
         )
 
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
@@ -82,8 +85,9 @@ class Attention:
             qkv, pages, batch, self.rotary, self.query_norm, self.key_norm, self.cache_scales
         )
         out = backend.empty((tokens, self.heads // group.shard.size, head_size), qkv.dtype)
+        context = (pages, batch, window, self.score_scale)
         attend_across_ranks(
-            backend, group, queries, pages, batch, window, self.score_scale, out, self.cache_scales
+            backend, group, queries, *context, out, self.cache_scales, self.sink_logits
         )
         return step.linear(layer, "output", self.output, out.reshape(tokens, -1), residual)
 
@@ -96,11 +100,7 @@ class Attention:
         return 2 * (self.heads + self.kv_heads) * self.head_size
 
     def check(self, ranks: int, on_gpu: bool) -> None:
-        if self.heads % ranks:
-            raise InvalidArgument(
-                f"world: expected a number of ranks that divides the model's {self.heads} "
-                f"attention heads, got {ranks}"
-            )
+        check_ranks_divide(self.heads, ranks)
         if on_gpu:
             check_head_size(self.head_size, "model")
 
@@ -122,3 +122,11 @@ class Attention:
             targets = {key: target._replace(module=None) for key, target in targets.items()}
         output = part_targets("output", self.output, (ModuleId.ATTN_DENSE,))
         return {ModuleId.ATTN_QKV: joined, **targets, **output}
+
+
+def check_ranks_divide(heads: int, ranks: int) -> None:
+    if heads % ranks:
+        raise InvalidArgument(
+            f"world: expected a number of ranks that divides the model's {heads} "
+            f"attention heads, got {ranks}"
+        )

@@ -1,10 +1,11 @@
 """One layer of a model: a mixer of tokens and a feed-forward part, each added to the residual."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from pyruntime.backends.base import Backend
 from pyruntime.dtypes import Array
+from pyruntime.errors import InvalidArgument
 from pyruntime.kernels.arguments import Norm
 from pyruntime.kernels.loader import KernelSpec
 from pyruntime.layers.lora_targets import LoraTarget
@@ -51,6 +52,13 @@ class Block:
 
     def lora_targets(self) -> dict[int, LoraTarget]:
         return self.mixer.lora_targets() | self.feed_forward.lora_targets()
+
+
+def refuse_gpu(what: str) -> NoReturn:
+    """For the `check` of a sublayer that has no kernels."""
+    raise InvalidArgument(
+        f"backend: {what} does not run on a GPU yet; choose the cpu back end for this model"
+    )
 
 
 def _add(sublayer: Sublayer, norm: Norm | None, step: Step, layer: int, hidden: Array) -> Array:

@@ -18,6 +18,10 @@ class ModuleId(IntEnum):
     MLP_H_TO_4H = 5  # the projection that the activation acts on: a gated MLP's gate_proj
     MLP_4H_TO_H = 6
     MLP_GATE = 7  # despite the name, a gated MLP's up_proj
+    # Those of latent attention, which TensorRT-LLM does not number. Its q_a_proj is ATTN_Q.
+    ATTN_Q_B = 100
+    ATTN_KV_A = 101
+    ATTN_KV_B = 102
 
 
 class LoraTarget(NamedTuple):

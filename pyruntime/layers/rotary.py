@@ -64,6 +64,14 @@ def read_rotary(
     )
 
 
+def yarn_score_factor(rope: Settings) -> float:
+    """What latent attention's scores gain, since the table scales only a head's rotary part."""
+    whole = _unless_zero(rope, "mscale_all_dim")
+    if not whole or rope.get("rope_type", "default") == "default":
+        return 1.0
+    return (1 + _yarn_growth(rope.number("factor")) * whole) ** 2
+
+
 def _factors(rope: Settings, key: str, count: int) -> np.ndarray:
     factors = rope.get(key)
     if not isinstance(factors, list) or len(factors) != count:
@@ -102,8 +110,12 @@ def _yarn_kept(rope: Settings, base: float, width: int, trained_length: int) -> 
     return 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
 
 
+def _yarn_growth(factor: float) -> float:
+    return 0.1 * math.log(max(factor, 1))
+
+
 def _yarn_scale(rope: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = _yarn_growth(factor)
     rotated, whole = _unless_zero(rope, "mscale"), _unless_zero(rope, "mscale_all_dim")
     if rotated and whole:
         return (1 + growth * rotated) / (1 + growth * whole)

@@ -16,3 +16,19 @@ class Sizes:
     head_size: int
     activation: Activation
     norm_eps: float
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    count: int
+    top_k: int  # for each token
+    width: int  # of each expert
+
+
+@dataclass(frozen=True)
+class LatentSizes:
+    query_rank: int | None  # None where queries come straight from the hidden state
+    latent: int
+    plain: int  # the part of a head's query and key that does not turn
+    rotary: int
+    value: int

@@ -16,12 +16,13 @@ class CacheSpec(NamedTuple):
     kv_heads: int
     head_size: int
     window: int | None  # the positions that a token sees, its own included; None for all
+    is_latent: bool = False  # it has no values apart from its keys
 
 
 class LayerCache(NamedTuple):
     """A layer's cache, and where a step's tokens and their contexts lie in it."""
 
-    pages: Array  # [pages, 2, kv_heads, PAGE_SIZE, head_size]
+    pages: Array  # [pages, 2, kv_heads, PAGE_SIZE, head_size], with 1 for 2 if it is latent
     window: Window
     batch: TokenBatch
 
@@ -44,10 +45,16 @@ class Step:
         self, layer: int, name: str, linear: Linear, x: Array, residual: Array | None = None
     ) -> Array:
         """Run a layer's `linear`, with what each token's adapter adds to it."""
-        backend, lora = self.backend, self.lora
-        if lora is None or (layer, name) not in lora.banks:
+        backend, adapters = self.backend, self.adapters(layer, name)
+        if adapters is None:
             return backend.linear(x, linear, residual)
         if linear.norm:  # the adapter needs the normalised input too
             x, linear = backend.normalize(x, linear.norm), linear.without_norm
-        delta = backend.lora_delta(x, lora.banks[layer, name], lora.slots, len(linear.weight))
+        delta = backend.lora_delta(x, *adapters, len(linear.weight))
         return backend.linear(x, linear, residual, delta)
+
+    def adapters(self, layer: int, name: str) -> tuple[LoraBank, Array] | None:
+        """What adapters add to a layer's linear of this name, if any do, and each token's slot."""
+        if self.lora is None or (layer, name) not in self.lora.banks:
+            return None
+        return self.lora.banks[layer, name], self.lora.slots

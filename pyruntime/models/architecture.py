@@ -10,8 +10,11 @@ import numpy as np
 
 from pyruntime.checkpoints.files import Settings
 from pyruntime.checkpoints.quantized.config import CONFIG_KEYS, Quantization, read_quantization
+from pyruntime.checkpoints.stacks import ExpertStacks, T, unstack
 from pyruntime.checkpoints.weights import find_all
 from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from pyruntime.errors import InvalidArgument
+from pyruntime.kernels.arguments import UNLIMITED
 from pyruntime.layers.lora_targets import LoraTarget
 from pyruntime.layers.model import Model
 from pyruntime.layers.rotary import RotaryTable
@@ -61,7 +64,16 @@ class Architecture:
         words, prefix = stored_name.split("."), self.family.prefix.split(".")
         while len(words) > 1 and words[0] in prefix:
             del words[0]
-        return ".".join(words)
+        name = ".".join(words)
+        for piece, declared in self.family.renames.items():
+            name = name.replace(piece, declared)
+        return name
+
+    def unstack(self, tensors: Mapping[str, T]) -> dict[str, T]:
+        """`tensors`, with a view for each expert in the place of any stack of experts."""
+        schemes = self.quantization.schemes if self.quantization else ()
+        heights = {scheme.block[0] for scheme in schemes} - {UNLIMITED}
+        return unstack(tensors, find_all(self.model, ExpertStacks), self.short_name, heights)
 
 
 def read_architecture(
@@ -71,6 +83,11 @@ def read_architecture(
 ) -> Architecture:
     """Check and interpret the contents of config.json and generation_config.json."""
     outer = Settings(config, "config.json")
+    if outer.get("index_topk"):
+        raise InvalidArgument(
+            "config.json: index_topk: a model with a sparse-attention indexer, such as "
+            "DeepSeek-V3.2 or GLM-5, is not supported"
+        )
     model_type = outer.choice("model_type", FAMILIES)
     family, values = FAMILIES[model_type], config
     if isinstance(family, Multimodal):
@@ -86,7 +103,7 @@ def read_architecture(
     generation = Settings(generation_config or {}, "generation_config.json")
     return Architecture(
         model_type=model_type,
-        family=family,
+        family=replace(family, unused=family.unused + _draft_layers(settings)),
         sizes=settings.sizes,
         untied_model=model,
         tied=settings.flag("tie_word_embeddings"),
@@ -109,6 +126,12 @@ def _text_side(wrapper: Multimodal, outer: Settings) -> tuple[Family, dict[str, 
         "tie_word_embeddings": outer.flag("tie_word_embeddings", tied),
     }
     return replace(family, prefix=wrapper.prefix, unused=family.unused + wrapper.towers), values
+
+
+def _draft_layers(settings: Config) -> tuple[str, ...]:
+    """Patterns for those that are numbered on from the model's own layers."""
+    count, first = settings.count("num_nextn_predict_layers", 0, 0, most=64), settings.sizes.layers
+    return tuple(rf"layers\.{layer}\." for layer in range(first, first + count))
 
 
 def _read_end_ids(settings: Settings, vocab_size: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from pyruntime.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 from pyruntime.errors import InvalidArgument
 from pyruntime.kernels.arguments import CacheScales
 from pyruntime.layers.attention import Attention
+from pyruntime.layers.latent_attention import LatentAttention
 from pyruntime.layers.model import Model
 
 # Writers put them in the attention module or in one of its projections. `kv_scale` serves both.
@@ -24,13 +25,18 @@ def with_fp8_cache(model: Model, tensors: Mapping[str, StoredTensor]) -> Model:
     """The declared `model`, with the scales that `tensors` has under their short names, or ones."""
     blocks = []
     for block in model.blocks:
-        assert isinstance(block.mixer, Attention)
-        module = block.mixer.qkv.weight.parts[0].name.rsplit(".", 2)[0]
-        own = [tensor for name, tensor in tensors.items() if name.startswith(f"{module}.")]
+        assert isinstance(block.mixer, Attention | LatentAttention)
+        # Writers do not say whether they measured a latent or its expansion. It is normed anyway.
+        own = _beside(block.mixer, tensors) if isinstance(block.mixer, Attention) else []
         scales = CacheScales(_scale("k", own), _scale("v", own)) if own else CacheScales()
         mixer = dataclasses.replace(block.mixer, cache_scales=scales)
         blocks.append(dataclasses.replace(block, mixer=mixer))
     return dataclasses.replace(model, blocks=tuple(blocks))
+
+
+def _beside(attention: Attention, tensors: Mapping[str, StoredTensor]) -> list[StoredTensor]:
+    module = attention.qkv.weight.parts[0].name.rsplit(".", 2)[0]
+    return [tensor for name, tensor in tensors.items() if name.startswith(f"{module}.")]
 
 
 def _scale(letter: str, of_layer: list[StoredTensor]) -> float:

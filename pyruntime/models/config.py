@@ -1,17 +1,19 @@
 """Reads the settings of config.json that many families share."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pyruntime.checkpoints.files import Settings
+from pyruntime.dtypes import ceil_div
 from pyruntime.errors import InvalidArgument
 from pyruntime.kernels.arguments import Activation
 from pyruntime.layers.rotary import TRAINED_LENGTH, RotaryTable, read_rotary
-from pyruntime.layers.sizes import Sizes
+from pyruntime.layers.sizes import ExpertSizes, LatentSizes, Sizes
 
 MAX_LAYERS = 4096
 MAX_HEAD_SIZE = 4096
+MAX_EXPERTS = 1 << 17  # in all layers together
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -44,7 +46,7 @@ class Config(Settings):
         kv_heads = self.count("num_key_value_heads", heads)
         if heads % kv_heads:
             self.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
-        if self.get("head_dim") is None and hidden % heads:
+        if self.get(key("head_dim")) is None and hidden % heads:
             self.refuse(key("hidden_size"), f"a multiple of the {heads} attention heads")
         return Sizes(
             vocabulary=self.count("vocab_size"),
@@ -53,9 +55,34 @@ class Config(Settings):
             layers=self.count(key("num_hidden_layers"), most=MAX_LAYERS),
             heads=heads,
             kv_heads=kv_heads,
-            head_size=self.count("head_dim", hidden // heads, most=MAX_HEAD_SIZE),
+            head_size=self.count(key("head_dim"), hidden // heads, most=MAX_HEAD_SIZE),
             activation=_ACTIVATIONS[self.choice(key("hidden_act"), _ACTIVATIONS)],
             norm_eps=self.number(key("rms_norm_eps")),
+        )
+
+    @functools.cached_property
+    def expert_sizes(self) -> ExpertSizes:
+        key = self._key
+        count = self.count(key("num_local_experts"), most=MAX_EXPERTS // self.sizes.layers)
+        top_k = self.count("num_experts_per_tok", most=count)
+        return ExpertSizes(count, top_k, self.count(key("moe_intermediate_size")))
+
+    def expert_groups(self) -> tuple[int, int]:
+        """The number of groups, and how many of them a token's experts may come from."""
+        experts, groups = self.expert_sizes, self.count("n_group", 1)
+        if experts.count % groups:
+            self.refuse("n_group", f"a divisor of the {experts.count} experts")
+        least = ceil_div(experts.top_k, experts.count // groups)
+        return groups, self.count("topk_group", 1, least=least, most=groups)
+
+    @functools.cached_property
+    def latent_sizes(self) -> LatentSizes:
+        return LatentSizes(
+            query_rank=self.count("q_lora_rank") if self.get("q_lora_rank") else None,
+            latent=self.count("kv_lora_rank", most=MAX_HEAD_SIZE),
+            plain=self.count("qk_nope_head_dim", most=MAX_HEAD_SIZE),
+            rotary=self.count("qk_rope_head_dim", most=MAX_HEAD_SIZE),
+            value=self.count("v_head_dim", most=MAX_HEAD_SIZE),
         )
 
     @property
@@ -101,11 +128,16 @@ class Config(Settings):
         layers, size = self.sizes.layers, None
         if sliding and self.get("sliding_window") is not None:
             size = self.count("sliding_window")
-        kinds = self.get("layer_types")
+        known = ["full_attention", "sliding_attention"] if size else ["full_attention"]
+        kinds = self.layer_kinds("layer_types", known)
         if kinds is None:
             return [size if size and slides(layer) else None for layer in range(layers)]
-        known = ["full_attention", "sliding_attention"] if size else ["full_attention"]
-        is_listed = isinstance(kinds, list) and len(kinds) == layers
-        if not is_listed or any(kind not in known for kind in kinds):
-            self.refuse("layer_types", f"{' or '.join(known)} for each of {layers} layers")
         return [None if kind == "full_attention" else size for kind in kinds]
+
+    def layer_kinds(self, key: str, known: Sequence[str]) -> list[str] | None:
+        """The list under `key`, which has one of `known` for each layer, if there is such a key."""
+        kinds, layers = self.get(key), self.sizes.layers
+        is_listed = isinstance(kinds, list) and len(kinds) == layers
+        if kinds is not None and not (is_listed and all(kind in known for kind in kinds)):
+            self.refuse(key, f"{' or '.join(known)} for each of {layers} layers")
+        return kinds

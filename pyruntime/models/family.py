@@ -19,6 +19,8 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # Before every declared name but the head's. A checkpoint may leave out or reorder its words.
     prefix: str = "model."
+    # Pieces of stored names -> the declared ones, where writers differ.
+    renames: Mapping[str, str] = field(default_factory=dict)
     # Patterns for the starts of stored names that are known to be of no use.
     unused: tuple[str, ...] = ()
     tokenizer_class: str | None = None  # if tokenizer_config.json names none

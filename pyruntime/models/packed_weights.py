@@ -19,7 +19,7 @@ def stored_sources(
 ) -> dict[str, Source]:
     """Those that a checkpoint holds packed, which the head may be too."""
     sources = {}
-    for part in _matrices(model):
+    for part in _matrices(model, logits_too=True):
         linear = StoredLinear(part, tensors, quantization)
         if source := find_source(linear):
             sources[part.name] = source
@@ -29,23 +29,26 @@ def stored_sources(
 def rounded_sources(
     model: Model, scheme: Scheme, tensor_of: Callable[[Part], StoredTensor]
 ) -> dict[str, Source]:
-    """The blocks' matrices, quantised as they load. The head is too sensitive for that."""
+    """The matrices that are quantised as they load."""
     return {
         part.name: rounded_source(tensor_of(part), part.transposed, scheme)
-        for part in _matrices(model.blocks)
+        for part in _matrices(model, logits_too=False)
     }
 
 
 def random_sources(model: Model, quantization: Quantization, prefix: str) -> dict[str, Source]:
-    """Those of the blocks' matrices that `quantization` names, with `prefix` before them."""
+    """Those of the matrices that `quantization` names, with `prefix` before them."""
     return {
         part.name: random_source(part.shape, scheme)
-        for part in _matrices(model.blocks)
+        for part in _matrices(model, logits_too=False)
         if (scheme := scheme_of(prefix + part.name.removesuffix(".weight"), quantization))
     }
 
 
-def _matrices(tree: object) -> list[Part]:
-    """A part for each stored matrix of a linear layer."""
-    parts = (part for linear in find_all(tree, Linear) for part in linear.weight.parts)
-    return list({part.name: part for part in parts}.values())
+def _matrices(model: Model, logits_too: bool) -> list[Part]:
+    """A part for each stored matrix of a linear layer.
+
+    Those that give logits, the head and the routers, are too sensitive to quantise by choice.
+    """
+    linears = (each for each in find_all(model, Linear) if logits_too or not each.float32_output)
+    return list({part.name: part for each in linears for part in each.weight.parts}.values())

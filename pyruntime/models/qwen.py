@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pyruntime.kernels.arguments import Rotary
 from pyruntime.layers.attention import Attention
 from pyruntime.layers.block import Block
 from pyruntime.layers.embedding import Embedding
@@ -13,24 +14,30 @@ from pyruntime.models.family import Family, Multimodal
 from pyruntime.models.llama import LLAMA
 
 
-def declare(config: Config, is_qwen3: bool) -> Model:
+def declare_attention(
+    config: Config, at: str, rotary: Rotary, window: int | None, is_qwen3: bool
+) -> Attention:
     """Qwen3 norms its queries and keys, where Qwen2 gives them biases."""
+    sizes, bias = config.sizes, is_qwen3 and config.flag("attention_bias")
+    return Attention.declare(
+        f"{at}.self_attn",
+        sizes,
+        rms_norm(f"{at}.input_layernorm", sizes),
+        rotary=rotary,
+        window=window,
+        qkv_bias=bias or not is_qwen3,
+        output_bias=bias,
+        query_norm=head_norm(f"{at}.self_attn.q_norm", sizes) if is_qwen3 else None,
+        key_norm=head_norm(f"{at}.self_attn.k_norm", sizes) if is_qwen3 else None,
+    )
+
+
+def declare(config: Config, is_qwen3: bool) -> Model:
     sizes, rotary = config.sizes, config.rotary()
-    bias = is_qwen3 and config.flag("attention_bias")
 
     def block(at: str, window: int | None) -> Block:
         return Block(
-            Attention.declare(
-                f"{at}.self_attn",
-                sizes,
-                rms_norm(f"{at}.input_layernorm", sizes),
-                rotary=rotary,
-                window=window,
-                qkv_bias=bias or not is_qwen3,
-                output_bias=bias,
-                query_norm=head_norm(f"{at}.self_attn.q_norm", sizes) if is_qwen3 else None,
-                key_norm=head_norm(f"{at}.self_attn.k_norm", sizes) if is_qwen3 else None,
-            ),
+            declare_attention(config, at, rotary, window, is_qwen3),
             Mlp.declare(f"{at}.mlp", sizes, rms_norm(f"{at}.post_attention_layernorm", sizes)),
         )
 

@@ -49,6 +49,7 @@ class StoredModel:
         model, short_name = architecture.untied_model, architecture.short_name
         (self._embedding,), (self._head,) = model.embedding.table.parts, model.head.weight.parts
         stored = checkpoint.open_tensors(lambda name: not architecture.is_unused(name))
+        stored = stored and architecture.unstack(stored)
         self._tensors = {short_name(name): tensor for name, tensor in (stored or {}).items()}
         self._packed = stored_sources(model, of_files, self._tensors) if of_files else {}
         if stored is not None:

@@ -87,10 +87,11 @@ def _refuse_quantized(new: Architecture) -> None:
 def _from_mapping(arrays: Mapping[str, Array], architecture: Architecture) -> dict[str, Tensor]:
     model = architecture.untied_model
     parts, tensors = {part.name: part for part in parts_of(model)}, {}
-    for name, array in arrays.items():
-        part = parts.get(architecture.short_name(str(name)))
+    given = {str(name): GivenTensor(str(name), array) for name, array in arrays.items()}
+    for name, tensor in architecture.unstack(given).items():
+        part, array = parts.get(architecture.short_name(name)), tensor.array
         if part is None:
-            if architecture.is_unused(str(name)):
+            if architecture.is_unused(name):
                 continue
             raise InvalidArgument(f"weights: this model has no tensor named {name!r:.120}")
         if array.shape != part.stored_shape or not (
@@ -102,7 +103,7 @@ def _from_mapping(arrays: Mapping[str, Array], architecture: Architecture) -> di
             )
         if part.name in tensors:
             raise InvalidArgument(f"weights: {name} names a tensor that is given twice")
-        tensors[part.name] = GivenTensor(name, array)
+        tensors[part.name] = tensor
     if architecture.tied and (head := tensors.pop(model.head.weight.parts[0].name, None)):
         table = tensors.setdefault(model.embedding.table.parts[0].name, head)
         if not _are_equal(head.array, table.array):

@@ -1,5 +1,6 @@
 """The Helix step: attend over this rank's pages, exchange, merge."""
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -31,16 +32,19 @@ def attend_across_ranks(
     scale: float,
     out: Array,
     scales: CacheScales | None = None,
+    sink_logits: Array | None = None,
 ) -> None:
     """Fill `out` [tokens, heads / ranks, head_size] with this rank's heads, over all the keys.
 
     What is exchanged has the size of the queries, however long the contexts are.
     """
-    ranks = group.shard.size
+    attend, ranks = operations.attend, group.shard.size
+    if sink_logits is not None and group.shard.rank == 0:  # so that the merge counts them once
+        attend = functools.partial(attend, sink_logits=sink_logits)
     if ranks == 1:
-        operations.attend(queries, cache, batch, window, scale, out, None, scales)
+        attend(queries, cache, batch, window, scale, out, None, scales)
         return
     partial = operations.empty((ranks, *out.shape), out.dtype)
     stats = operations.empty((ranks, *out.shape[:2], 2), FLOAT32)
-    operations.attend(queries, cache, batch, window, scale, partial, stats, scales)
+    attend(queries, cache, batch, window, scale, partial, stats, scales)
     operations.merge(*group.all_to_all(partial, stats), 0, out)

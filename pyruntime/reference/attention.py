@@ -17,20 +17,27 @@ def attend(
     out: np.ndarray,
     stats: np.ndarray | None = None,
     scales: CacheScales | None = None,
+    sink_logits: np.ndarray | None = None,
 ) -> None:
-    tokens, heads, _ = queries.shape
-    values = np.zeros(queries.shape, np.float32)
+    """Beyond the kernels, it takes sink logits [heads], and a latent cache.
+
+    That has keys alone, whose first columns are also the values.
+    """
+    (tokens, heads, _), value_size = queries.shape, out.shape[-1]
+    values = np.zeros((tokens, heads, value_size), np.float32)
     max_and_sum = np.tile(np.array([-np.inf, 0], np.float32), (tokens, heads, 1))
     rows = np.arange(tokens) if batch.rows is None else batch.rows
     for row in np.unique(rows[(rows >= 0) & (rows < len(batch.page_table))]):
         members = np.flatnonzero(rows == row)
         for start in range(0, len(members), _QUERIES_AT_ONCE):
             chosen = members[start : start + _QUERIES_AT_ONCE]
-            keys_and_values, shown = _read_context(
+            context, shown = _read_context(
                 cache, scales, batch, row, batch.positions[chosen], window
             )
             scaled = queries[chosen].astype(np.float32) * np.float32(scale)
-            values[chosen], max_and_sum[chosen] = _softmax_attention(scaled, keys_and_values, shown)
+            values[chosen], max_and_sum[chosen] = _softmax_attention(
+                scaled, context[:, 0], context[:, -1, :, :value_size], shown, sink_logits
+            )
     for target, result in ((out, values), (stats, max_and_sum)):
         if target is not None:
             grouped = result.reshape(tokens, -1, *target.shape[-2:]).swapaxes(0, 1)
@@ -45,7 +52,7 @@ def _read_context(
     positions: np.ndarray,
     window: Window,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The [keys, 2, kv_heads, head_size] that any query sees, and the [queries, keys] mask."""
+    """The [keys, 2 or 1, kv_heads, head_size] that any query sees, and a [queries, keys] mask."""
     rank, ranks = batch.shard.rank, batch.shard.size
     end = min(int(positions.max()) + 1, batch.page_table.shape[1] * ranks * PAGE_SIZE)
     oldest = max(int(positions.min()) + 1 - window.size + window.sinks, 0)
@@ -56,22 +63,29 @@ def _read_context(
     seen = shown.any(0)
     pages = batch.page_table[row, keys[seen] // PAGE_SIZE // ranks]
     exists = (pages >= 0) & (pages < len(cache))
-    context = np.zeros((len(pages), 2, cache.shape[2], cache.shape[4]), np.float32)
+    context = np.zeros((len(pages), *cache.shape[1:3], cache.shape[4]), np.float32)
     stored = cache[pages[exists], :, :, keys[seen][exists] % PAGE_SIZE]
     context[exists] = decode(stored, scales) if scales else stored
     return context, shown[:, seen]
 
 
 def _softmax_attention(
-    queries: np.ndarray, context: np.ndarray, shown: np.ndarray
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    shown: np.ndarray,
+    sink_logits: np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     tokens, heads, head_size = queries.shape
-    keys, values = context.transpose(1, 2, 0, 3)[:, :, None]  # [kv_heads, 1, keys, head_size]
+    keys, values = (each.swapaxes(0, 1)[:, None] for each in (keys, values))  # by KV head
     grouped = queries.swapaxes(0, 1).reshape(len(keys), -1, tokens, head_size)
     scores = np.where(shown, grouped @ keys.swapaxes(-1, -2), -np.inf)
-    top = scores.max(-1, keepdims=True, initial=-np.inf)
-    weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
-    total = weights.sum(-1, keepdims=True)
+    sinks = np.full(heads, -np.inf) if sink_logits is None else sink_logits
+    sinks = sinks.astype(np.float32).reshape(len(keys), -1, 1, 1)
+    top = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sinks)
+    shift = np.where(np.isneginf(top), 0, top)
+    weights = np.exp(scores - shift)
+    total = weights.sum(-1, keepdims=True) + np.exp(sinks - shift)
     out = weights @ values / np.where(total == 0, 1, total)
     stats = np.concatenate([top, total], -1).reshape(heads, tokens, 2)
     return out.reshape(heads, tokens, -1).swapaxes(0, 1), stats.swapaxes(0, 1)

@@ -10,7 +10,7 @@ from pyruntime.reference.norm import normalize
 from pyruntime.reference.packed import multiply
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float32])
-_ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     None: lambda x: x,
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
@@ -34,7 +34,7 @@ def linear(
     for addend in (layer.bias, delta):
         if addend is not None:
             values += _wide(addend)
-    activated = _ACTIVATIONS[layer.activation](values[:, : layer.out_features])
+    activated = ACTIVATIONS[layer.activation](values[:, : layer.out_features])
     if layer.gated:
         activated *= values[:, layer.out_features :]
     activated *= np.float32(layer.scale)

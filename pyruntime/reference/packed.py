@@ -1,9 +1,14 @@
 """The values of the layouts of kernels/packed.py, and products with them."""
 
+from collections.abc import Iterator
+from typing import TypeAlias
+
 import numpy as np
 
 from pyruntime.dtypes import E4M3, FLOAT32
 from pyruntime.kernels.packed import SYMMETRIC_ZERO, Fp8Matrix, PackedMatrix, Stack
+
+Matrix: TypeAlias = np.ndarray | PackedMatrix | Stack
 
 _PIECE_SIZE = 1 << 18  # weights that are unpacked at a time, and stay in the cache until used
 
@@ -36,15 +41,23 @@ def dequantize(matrix: PackedMatrix, rows: slice = slice(None)) -> np.ndarray:
     return values
 
 
-def multiply(x: np.ndarray, weight: np.ndarray | PackedMatrix | Stack) -> np.ndarray:
-    """x W^T for float32 `x`, which is never rounded. A packed W is never unpacked as a whole."""
+def multiply(x: np.ndarray, weight: Matrix, rows: range | None = None) -> np.ndarray:
+    """x W^T for float32 `x`, which is never rounded. W is `weight`, or these rows of it."""
+    products = [x @ piece.T for piece in float_pieces(weight, rows)]
+    return products[0] if len(products) == 1 else np.concatenate(products, axis=1)
+
+
+def float_pieces(weight: Matrix, rows: range | None = None) -> Iterator[np.ndarray]:
+    """The rows in float32 runs, at least one. A packed matrix is never unpacked as a whole."""
+    start, stop = (0, len(weight)) if rows is None else (rows.start, rows.stop)
     if isinstance(weight, np.ndarray):
-        return x @ weight.astype(FLOAT32, copy=False).T
-    if isinstance(weight, Stack):
-        return np.concatenate([multiply(x, matrix) for matrix in weight.matrices], axis=1)
-    out = np.empty((len(x), len(weight)), FLOAT32)
-    step = max(1, _PIECE_SIZE // max(1, weight.shape[1]))
-    for start in range(0, len(weight), step):
-        rows = slice(start, start + step)
-        out[:, rows] = x @ dequantize(weight, rows).T
-    return out
+        yield weight[start:stop].astype(FLOAT32, copy=False)
+    elif isinstance(weight, Stack):
+        for matrix in weight.matrices:
+            if start <= len(matrix) and stop >= 0:
+                yield from float_pieces(matrix, range(max(start, 0), min(stop, len(matrix))))
+            start, stop = start - len(matrix), stop - len(matrix)
+    else:
+        step = max(1, _PIECE_SIZE // max(1, weight.shape[1]))
+        for first in range(start, stop, step) or [start]:
+            yield dequantize(weight, slice(first, min(first + step, stop)))

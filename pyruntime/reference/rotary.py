@@ -21,20 +21,25 @@ def rotate_and_append(
     if query_norm and key_norm:
         queries, keys = normalize(queries, query_norm), normalize(keys, key_norm)
     if rotary:
-        queries, keys = (_rotate(heads, batch.positions, rotary) for heads in (queries, keys))
+        queries, keys = (rotate(heads, batch.positions, rotary) for heads in (queries, keys))
         periods = (batch.positions // rotary.growth_period).astype(np.float32)
         queries *= 1 + np.float32(rotary.query_growth) * np.log1p(periods)[:, None, None]
+    append(np.stack([keys, values], axis=1), cache, batch, scales)
+    return queries.astype(qkv.dtype)
 
+
+def append(
+    stored: np.ndarray, cache: np.ndarray, batch: TokenBatch, scales: CacheScales | None
+) -> None:
+    """Write this rank's share of `stored` [tokens, 2 or 1, kv_heads, head_size] to its pages."""
     context_pages, slots = np.divmod(batch.positions, PAGE_SIZE)
     entries, owners = np.divmod(context_pages, batch.shard.size)
     here = (batch.rows >= 0) & (owners == batch.shard.rank)
     pages = batch.page_table[batch.rows[here], entries[here]]
-    stored = np.stack([keys[here], values[here]], axis=1)
-    cache[pages, :, :, slots[here]] = encode(stored, scales) if scales else stored
-    return queries.astype(qkv.dtype)
+    cache[pages, :, :, slots[here]] = encode(stored[here], scales) if scales else stored[here]
 
 
-def _rotate(heads: np.ndarray, positions: np.ndarray, rotary: Rotary) -> np.ndarray:
+def rotate(heads: np.ndarray, positions: np.ndarray, rotary: Rotary) -> np.ndarray:
     angles = positions.astype(np.float32)[:, None, None] * rotary.frequencies
     cosine, sine = (np.float32(rotary.scale) * wave(angles) for wave in (np.cos, np.sin))
     pairs = len(rotary.frequencies)

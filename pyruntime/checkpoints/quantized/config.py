@@ -98,6 +98,11 @@ def _fp8(settings: Settings) -> Quantization:
     return Quantization("fp8", (Scheme("fp8", block),), ignored)
 
 
+def _mxfp4(settings: Settings) -> Quantization:
+    scheme = Scheme("mxfp4", MXFP4_BLOCK, targets=("experts",))
+    return Quantization("mxfp4", (scheme,), _names(settings, "modules_to_not_convert"))
+
+
 def _compressed_tensors(settings: Settings) -> Quantization:
     sparsity = settings.section("sparsity_config")
     if sparsity and sparsity.get("format") != "dense":  # which stores its zeros like any weight
@@ -192,6 +197,7 @@ def _gptq_scheme(settings: Settings, target: str) -> Scheme:
 
 _METHODS: dict[str, Callable[[Settings], Quantization]] = {
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "awq": _awq,

@@ -1,0 +1,103 @@
+"""A mixture of experts: a router sends each token to a few of many gated MLPs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from pyruntime.backends.base import Backend
+from pyruntime.checkpoints.stacks import ExpertStacks
+from pyruntime.checkpoints.weights import Split, Weight
+from pyruntime.dtypes import Array
+from pyruntime.kernels.arguments import ClampedGlu, ExpertMlps, Linear, Norm, Routing
+from pyruntime.kernels.loader import KernelSpec
+from pyruntime.layers.block import refuse_gpu
+from pyruntime.layers.linears import joined_linear
+from pyruntime.layers.lora_targets import LoraTarget
+from pyruntime.layers.mlp import Mlp
+from pyruntime.layers.sizes import ExpertSizes, Sizes
+from pyruntime.layers.step import Step
+
+
+@dataclass(frozen=True)
+class Experts:
+    norm: Norm
+    router: Linear
+    routing: Routing
+    mlps: ExpertMlps
+    shared: Mlp | None  # which every token passes too
+    stacks: ExpertStacks
+
+    @classmethod
+    def declare(
+        cls,
+        module: str,
+        sizes: Sizes,
+        norm: Norm,
+        experts: ExpertSizes,
+        routing: Routing,
+        *,
+        router: str = "gate",
+        projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        shared: Mlp | None = None,
+        bias: bool = False,
+        clamp: ClampedGlu | None = None,
+        interleaved: bool = False,
+    ) -> Self:
+        """`router` lies inside `module`. The gate, up and down `projections` lie in each expert."""
+        count, width, hidden = experts.count, experts.width, sizes.hidden
+        each = [
+            Mlp.declare(
+                f"{module}.experts.{expert}",
+                replace(sizes, intermediate=width),
+                None,
+                up=projections[:2],
+                down=projections[2],
+                bias=bias,
+            )
+            for expert in range(count)
+        ]
+        up, down = _stacked([mlp.up for mlp in each]), _stacked([mlp.down for mlp in each])
+        logits = joined_linear([f"{module}.{router}"], [count], hidden, Split.ALL, bias, False)
+        return cls(
+            norm,
+            replace(logits, float32_output=True),
+            routing,
+            ExpertMlps(up, down, count, clamp),
+            shared,
+            ExpertStacks(f"{module}.experts", projections, count, width, hidden, interleaved),
+        )
+
+    def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
+        backend = step.backend
+        x = backend.normalize(hidden, self.norm)
+        logits = backend.linear(x, self.router)
+        chosen, weights = backend.route(logits, self.routing, step.caches[layer].batch.rows)
+        if self.shared:
+            residual = self.shared(step, layer, x, residual)
+        return backend.mix_experts(x, self.mlps, chosen, weights, residual)
+
+    @property
+    def activation_width(self) -> int:
+        routed = self.routing.top_k * (self.stacks.width + self.stacks.hidden)
+        return max(routed, self.shared.activation_width if self.shared else 0)
+
+    def check(self, ranks: int, on_gpu: bool) -> None:
+        if on_gpu:
+            refuse_gpu("a mixture of experts")
+
+    def kernels(self, backend: Backend) -> list[KernelSpec]:
+        return []
+
+    def lora_targets(self) -> dict[int, LoraTarget]:
+        return self.shared.lora_targets() if self.shared else {}
+
+
+def _stacked(linears: Sequence[Linear]) -> Linear:
+    """One layer with the rows of each in turn."""
+
+    def rows_of(weights: list[Any]) -> Weight:
+        return replace(weights[0], parts=tuple(part for each in weights for part in each.parts))
+
+    first = linears[0]
+    bias = first.bias and rows_of([each.bias for each in linears])
+    return replace(first, weight=rows_of([each.weight for each in linears]), bias=bias)

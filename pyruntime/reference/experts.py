@@ -1,0 +1,78 @@
+"""A mixture of experts in NumPy: the choice of experts, and the weighted sum of their outputs."""
+
+import numpy as np
+
+from pyruntime.dtypes import FLOAT32
+from pyruntime.kernels.arguments import ExpertMlps, Linear, Routing
+from pyruntime.reference.linear import ACTIVATIONS
+from pyruntime.reference.packed import multiply
+
+NO_EXPERT = -1
+
+
+def route(logits: np.ndarray, routing: Routing, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's experts and their weights, both [tokens, top_k]. A tie goes to the first.
+
+    A token whose entry of `rows` is -1 is padding, and gets no expert.
+    """
+    if routing.selection_bias is None:
+        scores = np.exp(logits - logits.max(-1, keepdims=True))
+        scores /= scores.sum(-1, keepdims=True)
+        merits, counted = scores, 1
+    else:
+        scores = 1 / (1 + np.exp(-logits))
+        merits, counted = scores + routing.selection_bias.astype(FLOAT32), 2
+
+    by_group = merits.reshape(len(logits), routing.groups, -1).copy()
+    group_merits = np.sort(by_group)[..., -counted:].sum(-1)
+    losers = _best_first(group_merits)[:, routing.kept_groups :]
+    np.put_along_axis(by_group, losers[..., None], -np.inf, axis=1)
+    chosen = _best_first(by_group.reshape(logits.shape))[:, : routing.top_k]
+
+    weights = np.take_along_axis(scores, chosen, axis=1)
+    if routing.renormalize:
+        weights /= weights.sum(-1, keepdims=True) + np.float32(1e-20)
+    weights *= np.float32(routing.scale)
+    chosen[rows < 0], weights[rows < 0] = NO_EXPERT, 0
+    return chosen.astype(np.int32), weights
+
+
+def mix_experts(
+    x: np.ndarray,
+    mlps: ExpertMlps,
+    chosen: np.ndarray,
+    weights: np.ndarray,
+    residual: np.ndarray | None = None,
+) -> np.ndarray:
+    """Only the chosen experts are read. A token's terms are added in the order of their experts."""
+    total = np.zeros(x.shape, FLOAT32)
+    for expert in np.unique(chosen[chosen != NO_EXPERT]).tolist():
+        tokens, slots = np.nonzero(chosen == expert)
+        gate, up = np.split(_product(x[tokens], mlps.up, expert, mlps.count), 2, axis=1)
+        activated = _activate(gate, up, mlps).astype(x.dtype, copy=False)
+        outputs = _product(activated, mlps.down, expert, mlps.count)
+        total[tokens] += weights[tokens, slots, None] * outputs
+    if residual is not None:
+        total += residual.astype(FLOAT32, copy=False)
+    return total.astype(x.dtype, copy=False)
+
+
+def _best_first(merits: np.ndarray) -> np.ndarray:
+    return np.argsort(-merits, kind="stable")
+
+
+def _product(x: np.ndarray, layer: Linear, expert: int, count: int) -> np.ndarray:
+    height = len(layer.weight) // count
+    rows = range(expert * height, (expert + 1) * height)
+    values = multiply(x.astype(FLOAT32, copy=False), layer.weight, rows)
+    if layer.bias is not None:
+        values += layer.bias[rows.start : rows.stop].astype(FLOAT32)
+    return values
+
+
+def _activate(gate: np.ndarray, up: np.ndarray, mlps: ExpertMlps) -> np.ndarray:
+    if mlps.clamp is None:
+        return ACTIVATIONS[mlps.up.activation](gate) * up
+    limit, alpha = mlps.clamp.limit, mlps.clamp.alpha
+    gate = np.minimum(gate, limit)
+    return (np.clip(up, -limit, limit) + 1) * gate / (1 + np.exp(-alpha * gate))
