@@ -31,6 +31,10 @@ MARKS = [
     '<|"|>',
     "<|channel>",
     "<channel|>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
 ]
 
 
@@ -48,8 +52,8 @@ def vocabularies():
 
     @functools.cache
     def make(marks=True, special=False):
-        # The last is plain text, and lets a random walk find the end of an XML value.
-        tokenizer = tiny_tokenizer([*MARKS * marks, "\n</parameter>\n"])
+        # Those with a newline are plain text, and let a random walk find the end of an XML value.
+        tokenizer = tiny_tokenizer([*(MARKS if marks else ["</arg_value>\n"]), "\n</parameter>\n"])
         tokenizer.add_special_tokens(MARKS * special)
         return Vocabulary(tokenizer, end_ids=[tokenizer.token_to_id("<|pad|>")])
 

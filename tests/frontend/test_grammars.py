@@ -82,6 +82,18 @@ def test_the_grammar_starts_after_the_thinking(prompt_end, marks, accepted, voca
     assert {text for text in texts if vocabulary.accepts(grammar, text)} == accepted
 
 
+def test_a_model_that_begins_with_a_newline_may_still_think(vocabulary):
+    text = '\n<think>##</think>\n"no"'
+    for options, expected in [
+        ({"json_schema": YES_OR_NO}, True),
+        ({"max_thinking_tokens": 2}, True),
+        ({"max_thinking_tokens": 1}, False),
+    ]:
+        assert vocabulary.accepts(build(vocabulary, "glm-4.5", **options), text) == expected
+    message, _ = run("glm-4.5", text, constrained=True, added_tokens=())
+    assert summary(message) == ('"no"', "##", [])
+
+
 def test_a_plain_prompt_does_not_start_to_think(vocabulary):
     grammar = build(vocabulary, json_schema=YES_OR_NO)
     assert not vocabulary.accepts(grammar, '<think>Hm.</think>"no"')
@@ -161,6 +173,12 @@ def test_required_allows_several_calls_and_a_name_one(name, vocabulary):
             '</parameter>\n<parameter=rows>\n[{"a": null}]\n</parameter>\n</function>\n'
             "</tool_call>",
         ),
+        (
+            "glm-4.7",
+            "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value><arg_key>on</arg_key>"
+            '<arg_value>true</arg_value><arg_key>rows</arg_key><arg_value>[{"a": null}]'
+            "</arg_value></tool_call>",
+        ),
     ],
 )
 def test_nested_arguments_keep_the_notation(name, text, vocabulary):
@@ -191,7 +209,7 @@ def test_free_output_needs_no_grammar():
     assert build_grammar(FORMATS["plain"], "", {}, tools=unenforceable, tool_choice="none") is None
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "llama4", "gemma4"])
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm-4.7", "llama4", "gemma4"])
 def test_an_agents_many_tools_are_served(name, vocabulary):
     text = {"type": "string", "description": "x" * 600}
     tools = [tool(f"tool{index}", path=text, body=text) for index in range(78)]

@@ -44,6 +44,6 @@ def _call(lark: Lark, syntax: CallSyntax, name: str, given: dict[str, Any] | Non
     if syntax.notation == "json":
         arguments = json_value(schema)
     else:
-        writer = ArgumentsWriter(lark, syntax.notation, schema)
+        writer = ArgumentsWriter(lark, syntax, schema)
         arguments = writer.arguments(where) if given else writer.any_arguments()
     return lark.rule(f"{lark.literal(name + syntax.after_name)} {lark.rule(arguments)}")

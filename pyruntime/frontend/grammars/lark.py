@@ -89,6 +89,12 @@ class Lark:
                 plain += piece
         return " ".join(parts + [quoted(plain)] * bool(plain))
 
+    def fixed_text(self, text: str, end: str) -> str:
+        """The caller's `text`, in which marks are spelled out, and then the format's `end`."""
+        if not self.starts_with_token(end):
+            return quoted(text + end)
+        return f"{quoted(text) if text else ''} {self.literal(end)}"
+
     def other_tokens(self, marks: Sequence[str]) -> str:
         """Any added token that looks like a mark, and has no part in `marks`. Empty if none has."""
         ids = sorted(

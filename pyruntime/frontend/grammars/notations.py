@@ -1,4 +1,4 @@
-"""Spells a tool's schema in a notation other than JSON: Qwen's XML, Python's or Gemma's.
+"""Spells a tool's schema in a notation other than JSON: XML, Python's or Gemma's.
 
 The parser reads JSON inside all three. So a value whose keywords have no spelling here is written
 as JSON, where llguidance enforces them.
@@ -12,13 +12,8 @@ from typing import Any
 from pyruntime.errors import InvalidArgument
 from pyruntime.frontend.grammars.lark import Lark, json_value, one_of, quoted, terminal
 from pyruntime.frontend.grammars.limits import MAX_GRAMMAR_SIZE, check_limit
-from pyruntime.frontend.parsing.arguments import (
-    XML_END,
-    XML_KEY,
-    XML_PARAMETER,
-    XML_PARAMETER_END,
-)
-from pyruntime.frontend.parsing.formats import GEMMA_QUOTE, Notation
+from pyruntime.frontend.parsing.arguments import XML_KEY
+from pyruntime.frontend.parsing.formats import GEMMA_QUOTE, CallSyntax
 from pyruntime.frontend.tools import JSON_TYPES, resolve, schema_types
 
 # The keywords that can be spelled, by the type that they limit.
@@ -73,14 +68,14 @@ def inside(root: Mapping[str, Any], schema: Any) -> dict[str, Any]:
 class ArgumentsWriter:
     """Writes the rules for one tool's arguments, whose schema llguidance has accepted."""
 
-    def __init__(self, lark: Lark, notation: Notation, root: Mapping[str, Any]) -> None:
+    def __init__(self, lark: Lark, syntax: CallSyntax, root: Mapping[str, Any]) -> None:
         self._lark = lark
-        self._notation = notation
+        self._notation, self._tags = syntax.notation, syntax.tags
         self._root = root
         self._references: dict[str, str] = {}
-        self._comma = {"python": ", ", "gemma": ","}.get(notation, "")
+        self._comma = {"python": ", ", "gemma": ","}.get(syntax.notation, "")
         # In XML each value's rule includes the closing tag, which is what ends a string.
-        self._end = f"\n{XML_PARAMETER_END}\n" if notation == "xml" else ""
+        self._end = syntax.tags.padding + syntax.tags.value_end if syntax.tags else ""
 
     def arguments(self, name: str) -> str:
         schema = self._root
@@ -101,9 +96,13 @@ class ArgumentsWriter:
     def any_arguments(self) -> str:
         """Any keys in any order, with any values."""
         lark, comma = self._lark, quoted(self._comma)
-        if self._notation == "xml":
-            key = terminal(f"{XML_PARAMETER}{XML_KEY.pattern}>")
-            return f"({key} {self._string({})})* {quoted(XML_END)}"
+        if tags := self._tags:
+            before, after = tags.key_start, tags.key_end + tags.value_start
+            if lark.starts_with_token(before):
+                key = f"{lark.literal(before)} {terminal(XML_KEY.pattern)} {lark.literal(after)}"
+            else:
+                key = terminal(before + XML_KEY.pattern + after)
+            return f"({key} {self._string({})})* {lark.literal(tags.end)}"
 
         def listed(opening: str, item: str, closing: str) -> str:
             return f"{quoted(opening)} ({item} ({comma} {item})*)? {quoted(closing)}"
@@ -182,7 +181,7 @@ class ArgumentsWriter:
         if isinstance(value, bool | None) and self._notation != "gemma":
             # Qwen's templates have written both.
             spellings = [repr(value)] + spellings * (self._notation == "xml")
-        return one_of(quoted(spelling + self._end) for spelling in spellings)
+        return one_of(self._lark.fixed_text(spelling, self._end) for spelling in spellings)
 
     def _string(self, schema: Mapping[str, Any]) -> str:
         patterns = []
@@ -195,15 +194,15 @@ class ArgumentsWriter:
             if schema["format"] not in _STRING_FORMATS:
                 raise _Unspelled(f"the format {schema['format']}")
             patterns.append(_STRING_FORMATS[schema["format"]])
-        lark = self._lark
-        if self._notation == "gemma":
+        lark, tags = self._lark, self._tags
+        if not tags:
             if patterns:
                 return f"{lark.literal(GEMMA_QUOTE)} {lark.matching_text(GEMMA_QUOTE, patterns)}"
             return f"{lark.literal(GEMMA_QUOTE)} {lark.free_text(GEMMA_QUOTE, [GEMMA_QUOTE])}"
         if patterns:
             return lark.matching_text(self._end, patterns)
-        # The newline before the tag is not demanded: watching for it would slow every line.
-        return lark.free_text(self._end.lstrip(), [XML_PARAMETER, XML_PARAMETER_END, XML_END])
+        # The padding before the tag is not demanded: watching for it would slow every line.
+        return lark.free_text(tags.value_end, [tags.key_start, tags.value_end.rstrip(), tags.end])
 
     def _array(self, schema: Mapping[str, Any]) -> str:
         low, high = schema.get("minItems", 0), schema.get("maxItems")
@@ -231,15 +230,16 @@ class ArgumentsWriter:
             optional = key not in required
             first = self._lark.rule(f"{member} {later}" + f" | {first}" * optional)
             later = self._lark.rule(f"({comma} {member}){'?' * optional} {later}")
-        if self._notation == "xml":
-            return f"{first} {quoted(XML_END)}"
+        if self._tags:
+            return f"{first} {self._lark.literal(self._tags.end)}"
         return f'"(" {first} ")"' if top and self._notation == "python" else f'"{{" {first} "}}"'
 
     def _key(self, key: str, top: bool) -> str:
-        if self._notation == "xml":
+        if tags := self._tags:
             if not XML_KEY.fullmatch(key):
                 raise _Unspelled(f"the property {key!r}")
-            return quoted(f"{XML_PARAMETER}{key}>\n")
+            after = tags.key_end + tags.value_start + tags.padding
+            return self._lark.literal(tags.key_start + key + after)
         bare = _BARE_KEY.fullmatch(key) and (top or self._notation == "gemma")
         after = ":" if self._notation == "gemma" else "=" if top else ": "
         return quoted((key if bare else quoted(key)) + after)

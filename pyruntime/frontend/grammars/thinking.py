@@ -28,6 +28,8 @@ def write_thinking(
         for opening, closing in row.thinking
         if lark.starts_with_token(opening)
     ]
+    if blocks and row.leading_newline:
+        return rf'("\n"? {one_of(blocks)})?'
     return f"{one_of(blocks)}?" if blocks else ""
 
 

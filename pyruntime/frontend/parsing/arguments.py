@@ -7,17 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyruntime.frontend.parsing.fitting import fits
-from pyruntime.frontend.parsing.formats import GEMMA_QUOTE
+from pyruntime.frontend.parsing.formats import GEMMA_QUOTE, XmlTags
 from pyruntime.frontend.parsing.scanner import Malformed, Reading, Scanner, Write, marks_of
 from pyruntime.frontend.tools import JSON_TYPES, parameter_schema, parameter_types, schema_types
 
-XML_PARAMETER, XML_PARAMETER_END, XML_END = "<parameter=", "</parameter>", "</function>"
 XML_KEY = re.compile(r"[^<>\n]+")
 
-# Models sometimes leave a value unclosed, so a line that starts the next thing ends it too.
-_XML_VALUE_ENDS = marks_of(
-    XML_PARAMETER_END, f"\n{XML_PARAMETER_END}", f"\n{XML_PARAMETER}", f"\n{XML_END}"
-)
 _WORD = re.compile(r"""[^][{}(),:='"<`]+""")  # a number, a constant, or a key without quotes
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _HEX = re.compile("[0-9a-fA-F]")
@@ -75,35 +70,44 @@ def read_string(scanner: Scanner, write: Write, quote: str) -> Reading[None]:
     write('"')
 
 
-def read_xml(scanner: Scanner, write: Write, parameters: Mapping[str, Any]) -> Reading[None]:
-    """Read Qwen's <parameter=KEY> elements. Their values are bare text, typed by the schema."""
+def read_xml(
+    scanner: Scanner, write: Write, tags: XmlTags, parameters: Mapping[str, Any]
+) -> Reading[None]:
+    """Read keys and values between tags. The values are bare text, typed by the schema."""
     write("{")
     comma = ""
-    while (yield from scanner.expect(f" {XML_PARAMETER}", f" {XML_END}")) != f" {XML_END}":
+    while (yield from scanner.expect(f" {tags.key_start}", f" {tags.end}")) != f" {tags.end}":
         key = yield from scanner.span(XML_KEY)
-        yield from scanner.expect(">")
+        yield from scanner.expect(f"{tags.key_end} {tags.value_start}".rstrip())
         write(f"{comma}{_quoted(key)}: ")
         comma = ", "
         if parameter_types(parameters, key) == {"string"}:
             write('"')
-            yield from _read_xml_value(scanner, _escaping(scanner, write))
+            yield from _read_xml_value(scanner, _escaping(scanner, write), tags)
             write('"')
         else:
             pieces: list[str] = []
-            yield from _read_xml_value(scanner, pieces.append)
+            yield from _read_xml_value(scanner, pieces.append, tags)
             write(_typed("".join(pieces), parameter_schema(parameters, key), parameters))
     write("}")
 
 
-def _read_xml_value(scanner: Scanner, write: Write) -> Reading[None]:
-    """One newline at each end frames the value. All other white space belongs to it."""
-    if (yield from scanner.peek()) == "\n":
+def _read_xml_value(scanner: Scanner, write: Write, tags: XmlTags) -> Reading[None]:
+    """All white space but the padding belongs to the value.
+
+    Models sometimes leave one unclosed. With padding, a line that starts the next thing ends it
+    too. Without, only the call's closing tag does, and only as the last of the output.
+    """
+    closing, followers, padding = tags.value_end.rstrip(), (tags.key_start, tags.end), tags.padding
+    if padding and (yield from scanner.peek()) == padding:
         scanner.advance(1)
-    while mark := (yield from scanner.before(_XML_VALUE_ENDS, write)):
-        if not mark.endswith(XML_PARAMETER_END):
+    ends = marks_of(closing, *(padding + tag for tag in (closing, *followers)))
+    while mark := (yield from scanner.before(ends, write)):
+        is_closed = mark.endswith(closing)
+        if not is_closed and (padding or (yield from scanner.ends_with(f"{tags.end} "))):
             return
         scanner.advance(len(mark))
-        for follower in (XML_PARAMETER, XML_END):
+        for follower in followers if is_closed else ():
             if (yield from scanner.measure(f" {follower}", or_cut=True)) is not None:
                 return
         write(mark)  # the value only mentions the tag

@@ -14,6 +14,18 @@ GEMMA_QUOTE = '<|"|>'
 
 
 @dataclasses.dataclass(frozen=True)
+class XmlTags:
+    """Arguments read: (key_start KEY key_end value_start VALUE value_end)* end."""
+
+    key_start: str
+    key_end: str
+    value_start: str
+    value_end: str
+    end: str
+    padding: str = ""  # at each end of a value, and no part of it
+
+
+@dataclasses.dataclass(frozen=True)
 class CallSyntax:
     """Calls read: start NAME after_name ARGUMENTS after_arguments (again NAME ...)* closing."""
 
@@ -23,6 +35,7 @@ class CallSyntax:
     again: str | None = None  # None where a message holds one call
     closing: str = ""
     notation: Notation = "json"
+    tags: XmlTags | None = None  # of the notation "xml"
     arguments_key: str | None = None  # if set, NAME to ARGUMENTS are one JSON object
     unmarked_start: str | None = None  # starts a call only as the answer's first text
     id_mark: str | None = None  # the model's own id may follow the name, after this
@@ -41,6 +54,7 @@ class MessageFormat:
     calls: CallSyntax | None
     thinking: tuple[tuple[str, str], ...] = (("<think>", "</think>"),)  # opening, closing
     answer_start: str = ""
+    leading_newline: bool = False  # the model writes one first, even before it opens its reasoning
     # Set where every part of the output has a header that says what it is, and one of these ends.
     channel_ends: tuple[str, ...] = ()
 
@@ -53,6 +67,19 @@ class MessageFormat:
         """Whether the prompt ends with the mark that only the answer can follow."""
         marks = self.answer_start or tuple(closing for _, closing in self.thinking)
         return prompt_end.rstrip().endswith(marks)
+
+
+def _glm_calls(gap: str) -> CallSyntax:
+    """`gap` is what sets the tags apart."""
+    return CallSyntax(
+        starts=("<tool_call>",),
+        after_name=gap,
+        again=f"{gap}<tool_call>",
+        notation="xml",
+        tags=XmlTags(
+            "<arg_key>", f"</arg_key>{gap}", "<arg_value>", f"</arg_value>{gap}", "</tool_call>"
+        ),
+    )
 
 
 _ROWS = (
@@ -124,9 +151,17 @@ _ROWS = (
             after_arguments="\n</tool_call>",
             again="\n<tool_call>\n<function=",
             notation="xml",
+            tags=XmlTags("<parameter=", ">", "", "</parameter>\n", "</function>", padding="\n"),
             ends_thinking=True,
         ),
     ),
+    MessageFormat(
+        "glm-4.5",
+        signs=("<tool_call>", "</arg_key>\n<arg_value>"),
+        leading_newline=True,
+        calls=_glm_calls("\n"),
+    ),
+    MessageFormat("glm-4.7", signs=("<tool_call>", "<arg_key>"), calls=_glm_calls("")),
     MessageFormat(
         "hermes",
         signs=("<tool_call>",),

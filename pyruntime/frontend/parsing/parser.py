@@ -74,6 +74,11 @@ class MessageParser:
         return self._builder.take_deltas()
 
     def _read(self) -> Reading[None]:
+        if self._format.leading_newline:
+            if not self._constrained:
+                self._builder.content.meet_mark()
+            elif (yield from self._scanner.peek()) == "\n":  # the opening token may be the second
+                self._thinking = self._format.thinking
         yield from self._read_thinking()
         syntax = self._syntax
         if syntax and syntax.unmarked_start is not None:
@@ -185,6 +190,10 @@ class MessageParser:
         if syntax.id_mark and (yield from scanner.take(syntax.id_mark)):
             yield from scanner.span(TOOL_NAME)  # models repeat their ids, so ours replace them
         yield from scanner.expect(syntax.after_name)
+        if syntax.tags and not syntax.after_name.strip():  # only a tag shows that it was a name
+            yield from scanner.skip_space()
+            if (yield from scanner.peek()) != syntax.tags.key_start[0]:
+                raise Malformed
         yield from self._read_arguments(syntax, name)
 
     def _read_call_object(self, syntax: CallSyntax, marked: bool) -> Reading[None]:
@@ -217,8 +226,8 @@ class MessageParser:
     def _read_arguments(self, syntax: CallSyntax, name: str) -> Reading[None]:
         self._builder.open_call(name)
         write = self._builder.write_arguments
-        if syntax.notation == "xml":
-            yield from read_xml(self._scanner, write, self._tools.get(name, {}))
+        if syntax.tags:
+            yield from read_xml(self._scanner, write, syntax.tags, self._tools.get(name, {}))
         else:
             yield from read_literal(
                 self._scanner, write, "(" if syntax.notation == "python" else "{"

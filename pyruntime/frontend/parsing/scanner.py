@@ -89,6 +89,11 @@ class Scanner:
                 return length if or_cut and not found else None
         return length
 
+    def ends_with(self, literal: str) -> Reading[bool]:
+        """Whether `literal` comes next, and nothing after it."""
+        length = yield from self.measure(literal)
+        return length is not None and not (yield from self.peek(length))
+
     def take(self, *literals: str, or_cut: bool = False) -> Reading[str | None]:
         """Read the first of `literals` that comes next, and return it."""
         for literal in literals:

@@ -18,18 +18,23 @@ OUR_FORMATS = {
     "deepseek-v31": "deepseek-v3.1",
     "gpt-oss": "gpt-oss",
     "gemma4": "gemma4",
+    "glm45-newline": "glm-4.5",
+    "glm": "glm-4.7",
 }
 _SPACE = "drops the space before a call, which gemma4/sglang-text-before-call keeps"
+_ONLY_SPACE = "drops spaces that are all the text before a call; a stream has sent them by then"
 DISPUTED = {
     "qwen3-hermes/sglang-text-before-call-with-space": _SPACE,
     "gemma4/vllm-text-before-call": _SPACE,
+    "glm/glm45-vllm-newline-format-content-before": _SPACE,
+    "glm/glm47-vllm-whitespace-only-content": _ONLY_SPACE,
     "llama/l4-truncated-missing-close-bracket": (
         "drops a complete call because the next is cut; the suite's own specification keeps it"
     ),
 }
 # The suite also forbids any delta of a call that turns out cut or malformed. That would hold every
 # call back until its end. We stream it, and leave it out of the message, which is what is judged.
-STREAMED_BUT_NOT_IN_THE_MESSAGE = 16
+STREAMED_BUT_NOT_IN_THE_MESSAGE = 19
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +73,7 @@ def booleans(calls):
 
 def test_every_case_passes_but_the_disputed(results):
     failed = {name for name, (case, message, _) in results.items() if not passes(case, message)}
-    assert len(results) == 313
+    assert len(results) == 364
     assert failed == set(DISPUTED)
 
 
@@ -76,7 +81,8 @@ def test_the_disputed_cases_differ_only_as_stated(results):
     for name, reason in DISPUTED.items():
         case, (content, _, calls), _ = results[name]
         assert len(calls) == 1
-        assert content == (f"{case.expected.content} " if reason == _SPACE else "")
+        kept = {_SPACE: f"{case.expected and case.expected.content} ", _ONLY_SPACE: "  \n  "}
+        assert content == kept.get(reason, "")
 
 
 def test_streams_hold_the_calls_of_the_message_and_at_most_one_unfinished(results):

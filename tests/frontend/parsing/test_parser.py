@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -8,12 +9,17 @@ from pyruntime.frontend.parsing import FORMATS, Delta, MessageParser, choose_for
 from tests.frontend.parsing.feeding import parse, run, streamed, summary, tool
 
 TOOLS = [tool("save", text={"type": "string"}), tool("note"), tool("now"), tool("add")]
+GLM = ["glm-4.5", "glm-4.7"]
 ARGUMENTS = '{"text": "one two three"}'
 DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
 SAVE = {
     "hermes": f'<tool_call>\n{{"name": "save", "arguments": {ARGUMENTS}}}\n</tool_call>',
     "qwen-xml": "<tool_call>\n<function=save>\n<parameter=text>\none two three\n</parameter>\n"
     "</function>\n</tool_call>",
+    "glm-4.5": "<tool_call>save\n<arg_key>text</arg_key>\n<arg_value>one two three</arg_value>\n"
+    "</tool_call>",
+    "glm-4.7": "<tool_call>save<arg_key>text</arg_key><arg_value>one two three</arg_value>"
+    "</tool_call>",
     "llama3": f'{{"name": "save", "parameters": {ARGUMENTS}}}',
     "llama4": '[save(text="one two three")]',
     "mistral-v3": f'[TOOL_CALLS] [{{"name": "save", "arguments": {ARGUMENTS}}}]',
@@ -32,6 +38,11 @@ def hermes(name, arguments):
 def xml(**values):
     elements = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
     return f"<tool_call>\n<function=f>\n{elements}</function>\n</tool_call>"
+
+
+def glm(gap, **values):
+    tags = [f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>" for k, v in values.items()]
+    return gap.join(["<tool_call>f", *tags, "</tool_call>"])
 
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"plain"}))
@@ -108,6 +119,23 @@ def test_calls_have_openais_shape():
 def test_the_schema_alone_types_an_xml_value(schema, text, value):
     message, _ = parse("qwen-xml", xml(x=text), [tool("f", x=schema)])
     assert message[2] == [("f", {"x": value})]
+    for name, gap in itertools.product(GLM, ["", "\n"]):
+        assert parse(name, glm(gap, x=text), [tool("f", x=schema)])[0][2] == [("f", {"x": value})]
+
+
+@pytest.mark.parametrize("name", GLM)
+@pytest.mark.parametrize("text", ["\na\n", "a</arg_value>b", "<arg_key>", "a</tool_call>\nb"])
+def test_a_glm_value_keeps_its_newlines_and_the_tags_it_mentions(name, text):
+    message, _ = parse(name, glm("", x=text, y=1), [tool("f", x={"type": "string"})])
+    assert message == ("", "", [("f", {"x": text, "y": 1})])
+
+
+@pytest.mark.parametrize("name", GLM)
+@pytest.mark.parametrize(
+    ("text", "content"), [("<tool_call> is a tag",) * 2, ("<tool_call>sa", "")]
+)
+def test_a_word_after_glms_mark_begins_no_call(name, text, content):
+    assert parse(name, text, TOOLS) == ((content, "", []),) * 2
 
 
 def test_python_literals_become_json():
@@ -150,6 +178,10 @@ def test_a_call_after_a_malformed_one_is_read():
         ("plain", "assistant\n", "<think>\nHm.\n</think>\n\nYes", "Hm."),
         ("plain", "<think>\n\n</think>\n\n", "Yes", ""),
         ("plain", "What is <think>?\nassistant\n", "Yes", ""),
+        ("glm-4.5", "<|assistant|>", "\n<think>Hm.</think>\nYes", "Hm."),
+        ("glm-4.5", "<|assistant|>\n<think></think>", "\nYes", ""),
+        ("glm-4.7", "<|assistant|><think>", "Hm.</think>Yes", "Hm."),
+        ("glm-4.7", "<|assistant|></think>", "Yes", ""),
         ("gemma4", "<|channel>thought\n", "Hm.<channel|>Yes", "Hm."),
         ("gpt-oss", "<|channel|>final<|message|>", "Yes", ""),
     ],
