@@ -31,6 +31,7 @@ MARKS = [
     '<|"|>',
     "<|channel>",
     "<channel|>",
+    "<|tool_call|>",
     "<arg_key>",
     "</arg_key>",
     "<arg_value>",

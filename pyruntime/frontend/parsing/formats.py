@@ -143,6 +143,17 @@ _ROWS = (
         ),
     ),
     MessageFormat(
+        "granite",
+        signs=("<|tool_call|>", "<|start_of_role|>"),
+        calls=CallSyntax(
+            # The template asks for the token, but Granite 3.1 spells out a tag instead.
+            starts=("<|tool_call|>[", "<tool_call>[", "<|tool_call|> [", "<tool_call> ["),
+            arguments_key="arguments",
+            again=", ",
+            closing="]",
+        ),
+    ),
+    MessageFormat(
         "qwen-xml",
         signs=("<tool_call>", "<function=", "<parameter="),
         calls=CallSyntax(

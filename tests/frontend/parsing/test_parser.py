@@ -23,6 +23,7 @@ SAVE = {
     "llama3": f'{{"name": "save", "parameters": {ARGUMENTS}}}',
     "llama4": '[save(text="one two three")]',
     "mistral-v3": f'[TOOL_CALLS] [{{"name": "save", "arguments": {ARGUMENTS}}}]',
+    "granite": f'<|tool_call|>[{{"name": "save", "arguments": {ARGUMENTS}}}]',
     "mistral-v11": f"[TOOL_CALLS]save[ARGS]{ARGUMENTS}",
     "deepseek-v3": DEEPSEEK.format(f"function<｜tool▁sep｜>save\n```json\n{ARGUMENTS}\n```"),
     "deepseek-v3.1": DEEPSEEK.format(f"save<｜tool▁sep｜>{ARGUMENTS}"),
@@ -138,6 +139,13 @@ def test_a_word_after_glms_mark_begins_no_call(name, text, content):
     assert parse(name, text, TOOLS) == ((content, "", []),) * 2
 
 
+@pytest.mark.parametrize("start", ["<tool_call>", "<|tool_call|>", "<|tool_call|>\n"])
+def test_granite_names_a_tool_after_its_arguments(start):
+    text = start + '[{"arguments": {"a": 1}, "name": "add"}, {"arguments": {}, "name": "now"}]'
+    message, _ = parse("granite", text, TOOLS, special=["<|tool_call|>"])
+    assert message == ("", "", [("add", {"a": 1}), ("now", {})])
+
+
 def test_python_literals_become_json():
     text = r"""[note(a='\x41\U0001F600\d', b=(1, None,), c='''it's
 "so"''',)]"""
@@ -215,7 +223,9 @@ def test_no_text_is_held_to_be_read_again(name, filler):
         ("<|start_header_id|>{{ message.role }}", "plain"),
         ("<|start_header_id|>{{ message.tool_calls }}", "llama3"),
         ("<|header_start|>{{ message.tool_calls }}", "llama4"),
-        *((text, name) for name, text in SAVE.items() if "llama" not in name),
+        ("<|start_of_role|> <|tool_call|>", "granite"),
+        ("<|start_of_role|> <tool_call>", "hermes"),
+        *((text, name) for name, text in SAVE.items() if not name.startswith(("llama", "granite"))),
     ],
 )
 def test_the_template_chooses_the_format(source, name):
