@@ -9,7 +9,7 @@ from typing import Any
 
 from pyruntime.checkpoints.files import Settings, exists, read_json, read_text
 from pyruntime.errors import InvalidArgument
-from pyruntime.text.forms import SAMPLE_TOOL, Forms
+from pyruntime.text.forms import SAMPLE_TOOL, Forms, whole_tool
 from pyruntime.text.messages import Message, normalise, plain_copy
 from pyruntime.text.roles import arrange
 from pyruntime.text.sandbox import compile_template
@@ -43,6 +43,7 @@ class ChatTemplate:
         conversation = normalise(messages)
         source = self._require_source(with_tools=variables["tools"] is not None)
         forms = self._forms(source, bool(variables["tools"]))
+        variables["tools"] = self._usable_tools(source, variables)
         conversation = forms.apply(
             arrange(conversation, lambda trial: self._run(source, variables, forms.apply(trial)))
         )
@@ -65,6 +66,17 @@ class ChatTemplate:
     def _find_forms(self, source: str, with_tools: bool) -> Forms:
         variables = self._defaults | {"tools": [SAMPLE_TOOL] if with_tools else None}
         return Forms(functools.partial(self._run, source, variables))
+
+    def _usable_tools(self, source: str, variables: dict[str, Any]) -> Any:
+        """The tools as they were sent, unless the template fails for what they leave out."""
+        tools = variables["tools"]
+        if not isinstance(tools, list) or (whole := list(map(whole_tool, tools))) == tools:
+            return tools
+        try:
+            self._run(source, variables, [self._forms(source, True).user_turn()])
+        except InvalidArgument:
+            return whole
+        return tools
 
     def _run(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
         try:

@@ -38,7 +38,10 @@ class Forms:
 
     def apply(self, messages: list[Message]) -> list[Message]:
         """A copy of normalised `messages` for this template."""
-        return [self._with_content(self._with_calls(message)) for message in messages]
+        return [self._with_content(self._with_calls(_with_reasoning(each))) for each in messages]
+
+    def user_turn(self) -> Message:
+        return self._with_content({"role": "user", "content": "Hello."})
 
     def _with_content(self, message: Message) -> Message:
         content = message.get("content")
@@ -56,6 +59,9 @@ class Forms:
         if silence in _SILENCES and silence not in self._silences:
             message.pop("content", None)
             message |= self._silences[0]
+        texts = [message.get("thinking"), message.get("content")]
+        if all(text and isinstance(text, str) for text in texts) and self._takes_one_text:
+            message["content"] = f"{message.pop('thinking')}\n\n{message['content']}"
         return message
 
     def _arguments(self, arguments: dict[str, Any] | str) -> Any:
@@ -88,6 +94,16 @@ class Forms:
         return any(_VALUE in prompt for prompt in self._call_samples(_ARGUMENTS_TEXT))
 
     @functools.cached_property
+    def _takes_one_text(self) -> bool:
+        """Whether a call may follow reasoning or text, but not both, though models write both."""
+        call = self._with_content(_call(self._arguments(_ARGUMENTS)) | {"content": _TEXT})
+        one, both = (
+            self._sample(self.user_turn(), call | more, _result("Done."))
+            for more in ({}, {"thinking": _TEXT})
+        )
+        return bool(one) and not both
+
+    @functools.cached_property
     def _silences(self) -> list[Message]:
         """Those that the template bears best: it shows the call, and prints no null."""
         prompts = self._call_samples(self._arguments(_ARGUMENTS))
@@ -99,7 +115,7 @@ class Forms:
 
     def _call_samples(self, arguments: Any) -> list[str]:
         """A prompt for each way of saying nothing."""
-        user = self._user_turn()
+        user = self.user_turn()
         calls = [self._with_content(_call(arguments) | silence) for silence in _SILENCES]
         return [
             self._sample(user, call, _result("Done.")) or self._sample(user, call) for call in calls
@@ -109,15 +125,12 @@ class Forms:
         message = {"role": role, "content": content}
         if role == "user":
             return self._sample(message)
-        user = self._user_turn()
+        user = self.user_turn()
         if role == "system":
             return self._sample(message, user)
         if role == "assistant":
             return self._sample(user, message, user)
         return self._sample(user, *self.apply([_call(_ARGUMENTS)]), _result(content))
-
-    def _user_turn(self) -> Message:
-        return self._with_content({"role": "user", "content": "Hello."})
 
     def _sample(self, *messages: Message) -> str:
         """The prompt; empty if the template refuses."""
@@ -125,6 +138,23 @@ class Forms:
             return self._render_sample(list(messages))
         except InvalidArgument:
             return ""
+
+
+def whole_tool(tool: Any) -> Any:
+    """With the wrapper and the description that a caller may leave out."""
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        return tool
+    described = function | {"description": function.get("description") or ""}
+    return (tool if "function" in tool else {"type": "function"}) | {"function": described}
+
+
+def _with_reasoning(message: Message) -> Message:
+    """Under both names that templates read, as transformers passes it."""
+    for field in ("reasoning_content", "thinking", "reasoning"):
+        if field in message:
+            return {"thinking": message[field]} | message | {"reasoning_content": message[field]}
+    return message
 
 
 def _sample_role(role: str) -> str:

@@ -1,9 +1,7 @@
 """Conversations as clients send them, on the real chat templates that the trl package ships."""
 
 import copy
-import importlib.util
 import json
-from pathlib import Path
 
 import pytest
 
@@ -11,13 +9,17 @@ from pyruntime.errors import InvalidArgument
 from pyruntime.frontend.prompts import encode_prompt
 from pyruntime.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.text.library import configure
+from tests.text.library import configure, published_template
 
 WANT_PARTS = ["idefics3", "llava_next", "smolvlm"]
-WANT_TEXT_ARGUMENTS = ["deepseekv3", "deepseek_r1_distill"]
+NEED_NULL_CONTENT = ["deepseekv3_v3", "deepseek_r1_distill"]
+WANT_TEXT_ARGUMENTS = [
+    *["deepseekv3", "deepseekv3_v2", "deepseekv3_v4", "deepseekv3_v5", *NEED_NULL_CONTENT]
+]
 WITH_TOOLS = [
-    *["gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_medium_3_5", "nemotron_3_nano"],
-    *["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "qwen3_vl", *WANT_TEXT_ARGUMENTS],
+    *["gemma4", "glm4moe", "glm4_7", "gptoss", "llama3_1", "mistral_medium_3_5"],
+    *["nemotron_3_nano", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "qwen3_vl"],
+    *WANT_TEXT_ARGUMENTS,
 ]
 TEMPLATES = [*WITH_TOOLS, *WANT_PARTS, "cohere", "gemma", "gemma3", "mistral", "phi3", "smollm2"]
 
@@ -52,10 +54,8 @@ class Template:
     def __init__(self, folder, name):
         from transformers import AutoTokenizer
 
-        package = Path(importlib.util.find_spec("trl").origin).parent
         tiny.save_tokenizer(folder)
-        source = (package / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
-        configure(folder, chat_template=source)
+        configure(folder, chat_template=published_template(name))
         self.name = name
         self._ours, self._theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
 
@@ -73,7 +73,7 @@ class Template:
     def right_tool_prompt(self):
         """By transformers, given the forms that this template was written for."""
         arguments = self.right_arguments()
-        if self.name != "deepseek_r1_distill":
+        if self.name not in NEED_NULL_CONTENT:
             return self.theirs(tool_chat(arguments, content=""), TOOLS)
         # It shows a call only beside a null content, which apply_chat_template may drop.
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -133,6 +133,32 @@ def test_a_tools_result_may_be_text_parts(template):
 def test_tool_calls_need_no_content(template, silence):
     expected = template.right_tool_prompt()
     assert template.ours(tool_chat(template.right_arguments(), **silence), TOOLS) == expected
+
+
+@on(["glm4moe", "glm4_7", "gptoss", "qwen3"])
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning"])
+def test_the_reasoning_before_a_call_reaches_the_prompt(template, field):
+    messages = tool_chat(ARGUMENTS, content="", **{field: "Let me."})
+    expected = template.theirs(messages, TOOLS)
+    assert "Let me." in expected
+    assert template.ours(messages, TOOLS) == expected
+
+
+@on(["glm4moe", "glm4_7", "gptoss", "qwen3"])
+def test_a_call_may_have_both_reasoning_and_text(template):
+    messages = tool_chat(ARGUMENTS, content="Wait.", reasoning_content="Let me.")
+    joined = tool_chat(ARGUMENTS, content="Let me.\n\nWait.")
+    expected = template.theirs(joined if template.name == "gptoss" else messages, TOOLS)
+    assert template.ours(messages, TOOLS) == expected
+
+
+@on(["gptoss", "qwen3"])
+def test_a_tool_is_completed_only_for_a_template_that_needs_it(template):
+    bare = {"name": "save", "parameters": PARAMETERS}
+    whole = {"type": "function", "function": bare | {"description": ""}}
+    for tool in (bare, {"type": "function", "function": bare}):
+        expected = template.theirs(CHAT, {"tools": [whole if template.name == "gptoss" else tool]})
+        assert template.ours(CHAT, {"tools": [tool]}) == expected
 
 
 @on(["smolvlm"])
