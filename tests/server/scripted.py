@@ -59,12 +59,12 @@ TEMPLATE = (
 WIDTH = 384  # of the model, and of its vocabulary
 
 
-def save_scripted(folder):
+def save_scripted(folder, scripts=SCRIPTS, template=TEMPLATE):
     save_tokenizer(folder)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     following = np.full(WIDTH, END_ID)
-    for cue, pieces in SCRIPTS.items():
+    for cue, pieces in scripts.items():
         tokenizer.add_tokens([cue, *pieces])
         for token, after in itertools.pairwise(map(tokenizer.token_to_id, [cue, *pieces])):
             following[token] = after
