@@ -15,6 +15,9 @@ def pytest_addoption(parser):
         "--require-gpu", action="store_true", help="fail every GPU test that would be skipped"
     )
     parser.addoption(
+        "--large-models", action="store_true", help="also run tests that download gigabytes"
+    )
+    parser.addoption(
         "--exact-allocations",
         action="store_true",
         help="bypass CuPy's pool, so that memcheck sees every overrun",

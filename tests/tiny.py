@@ -281,7 +281,12 @@ _EXPERT_VARIANTS = {
     ),
     "deepseek-v2": (
         "deepseek_v2",
-        {**_GROUPED, **_LATENT, "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0},
+        {
+            **_GROUPED,
+            **_LATENT,
+            "topk_method": "group_limited_greedy",
+            "routed_scaling_factor": 4.0,
+        },
     ),
     "deepseek-v3": (
         "deepseek_v3",

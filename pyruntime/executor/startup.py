@@ -5,15 +5,16 @@ from typing import Any
 
 from pyruntime.backends.base import Backend
 from pyruntime.backends.choice import create_backend, resolve_name
-from pyruntime.checkpoints.loading import load_weights, progress_bar, random_weights, weight_bytes
+from pyruntime.checkpoints.loading import load_weights, progress_bar, random_weights
 from pyruntime.checkpoints.quantized.config import ON_LOAD
 from pyruntime.checkpoints.quantized.loading import load_packed
-from pyruntime.checkpoints.quantized.plan import packed_bytes, plan_packed, staging_bytes
+from pyruntime.checkpoints.quantized.plan import plan_packed, staging_bytes
 from pyruntime.checkpoints.weights import find_all, on_rank
 from pyruntime.checks import whole_number
 from pyruntime.decoding.batch import BatchDecoder, kernel_specs
 from pyruntime.dtypes import BFLOAT16, FLOAT32, dtype_name
-from pyruntime.errors import InvalidArgument, OutOfMemory
+from pyruntime.errors import InvalidArgument
+from pyruntime.executor.fitting import model_bytes, too_large
 from pyruntime.executor.limits import Limits
 from pyruntime.kernels import pages
 from pyruntime.kernels.arguments import FP8_CODES, CacheScales
@@ -44,8 +45,10 @@ class ModelChoice:
 
     def check(self, architecture: Architecture) -> None:
         """Refuse what config.json alone shows that this back end cannot run."""
-        quantization = architecture.quantization
-        if quantization is None or resolve_name(self.backend, quiet=True) != "tensorrt":
+        name, quantization = resolve_name(self.backend, quiet=True), architecture.quantization
+        for sublayer in architecture.model.sublayers:
+            sublayer.check(self.world.size if self.world else 1, on_gpu=name != "cpu")
+        if quantization is None or name != "tensorrt":
             return
         if quantization.method == ON_LOAD:
             raise InvalidArgument(
@@ -86,10 +89,10 @@ def load_model(
         with group.failing_together():
             least_cache = limits.kv_cache_bytes or cache.num_tables * cache.frame_bytes
             declared = plan_packed(declared, stored.packed_sources(choice.random_weights))
-            weights = weight_bytes(declared, dtype) + packed_bytes(declared)
+            weights = model_bytes(declared, dtype)
             # Staging is given back before the runner and the cache are made.
             later = max(staging_bytes(declared), runner + least_cache)
-            _require_memory(backend, weights + scratch + later)
+            _require_memory(backend, declared, weights + scratch + later)
             backend.reserve_scratch(scratch)
             with progress_bar(weights, shard.rank == 0 and not choice.random_weights) as report:
                 declared = load_packed(declared, device, dtype, report)
@@ -115,8 +118,6 @@ def _create_backend(
     name, index = resolve_name(choice.backend, quiet=group.shard.rank > 0), choice.device
     if index is not None:
         index = whole_number(index, "device", 0)
-    for sublayer in architecture.model.sublayers:
-        sublayer.check(group.shard.size, on_gpu=name != "cpu")
     preferred = architecture.dtype
     if architecture.family.overflows_float16:
         if dtype_name(choice.dtype) == "float16":
@@ -145,13 +146,10 @@ def _runner_bytes(
     return BatchDecoder.state_bytes(limits.rows, length, vocab_size) + 4 * (logits + page_tables)
 
 
-def _require_memory(backend: Backend, needed: int) -> None:
+def _require_memory(backend: Backend, planned: Model, needed: int) -> None:
     device = backend.device
-    if isinstance(device, CudaDevice) and needed > device.free_bytes():
-        raise OutOfMemory(
-            f"GPU {device.index} has too little memory: {needed:,} bytes are needed for the "
-            f"weights, working memory and KV cache, and {device.free_bytes():,} are free"
-        )
+    if isinstance(device, CudaDevice) and needed > (free := device.free_bytes()):
+        raise too_large(device.index, planned, backend.dtype, needed, free)
 
 
 def _cache_frames(

@@ -79,7 +79,7 @@ def _read_entries(
         elif not 0 <= layer < len(targets):
             fault = f"expected a layer from 0 to {len(targets) - 1}, got {layer}"
         elif module_id not in targets[layer]:
-            fault = _module_fault(module_id, max(targets[layer]))
+            fault = _module_fault(module_id, sorted(map(int, targets[layer])))
         elif not 1 <= rank <= MAX_RANK:
             fault = f"expected a rank from 1 to {MAX_RANK}, got {rank}"
         elif (layer, module_id) in entries:
@@ -91,13 +91,15 @@ def _read_entries(
     return entries
 
 
-def _module_fault(module_id: int, last_id: int) -> str:
+def _module_fault(module_id: int, known: list[int]) -> str:
     for kind, ids in UNSUPPORTED_IDS.items():
         if module_id in ids:
             return f"{kind} adapters (module id {module_id}) are not supported"
+    if known != list(range(len(known))) or ModuleId.MLP_4H_TO_H not in known:
+        return f"expected one of this layer's module ids, {known}, got {module_id}"
     if module_id == ModuleId.MLP_GATE:
         return f"module id {module_id} (mlp_gate) needs a gated MLP, and this model has none"
-    return f"expected a module id from 0 to {last_id}, got {module_id}"
+    return f"expected a module id from 0 to {known[-1]}, got {module_id}"
 
 
 def _read_row(

@@ -40,6 +40,7 @@ KNOWN_SWITCHES = {
     "use_rslora",
     "velora_config",
 }
+_MEANINGS = {"use_dora": " (DoRA)", "target_parameters": " (an adapter on experts or routers)"}
 # The others (PiSSA, OLoRA, LoftQ...) also change the base model's weights.
 PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -72,8 +73,7 @@ def _refuse_variants(options: Settings) -> None:
     options.choice("peft_type", ["LORA"])
     for name, value in options.values.items():
         if value and isinstance(value, (bool, list, dict)) and name not in KNOWN_SWITCHES:
-            variant = " (DoRA)" if name == "use_dora" else ""
-            raise InvalidArgument(f"the option {name}{variant} is not supported")
+            raise InvalidArgument(f"the option {name}{_MEANINGS.get(name, '')} is not supported")
     start = str(options.get("init_lora_weights", True)).lower()
     if start not in PLAIN_INITIALISATIONS:
         raise InvalidArgument(
@@ -125,7 +125,7 @@ def _adapted_modules(
             raise InvalidArgument(
                 f"{name} is not a LoRA matrix for the attention or MLP of this "
                 f"{architecture.sizes.layers}-layer {architecture.model_type} model (trained "
-                "biases, embeddings and output heads are not supported)"
+                "biases, embeddings, output heads, experts and their routers are not supported)"
             )
     return dict(sorted(modules.items(), key=lambda item: (item[1][0][1], item[1][0][0])))
 

@@ -63,6 +63,7 @@ QWEN3_VL_MOE_TEXT = replace(
         "num_key_value_heads": 16,
         "max_position_embeddings": 128000,
         "rope_theta": 500000.0,
+        "tie_word_embeddings": True,
         "num_experts": 60,
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 1408,

@@ -26,6 +26,9 @@ def rotary_of(config, layer=0, length=None):
     return read_architecture(config, None, length).model.blocks[layer].mixer.rotary
 
 
+WITHOUT_WHOLE_DEFAULTS = ("deepseek_v2", "glm4_moe", "qwen3_vl_moe")
+
+
 def read_with_transformers(config, folder):
     from transformers import AutoConfig
 
@@ -39,8 +42,10 @@ def read_with_transformers(config, folder):
         *(
             {"model_type": name}
             for name in FAMILIES
-            if name not in ("ministral", "gemma3", "mistral3", "qwen3_vl")
+            if name not in (*WITHOUT_WHOLE_DEFAULTS, "ministral", "gemma3", "mistral3", "qwen3_vl")
         ),
+        {"model_type": "deepseek_v2", "num_experts_per_tok": 6},
+        {"model_type": "glm4_moe", "head_dim": 128},
         {"model_type": "mistral", "sliding_window": None, "head_dim": None},
         {"model_type": "qwen2", "num_key_value_heads": None, "num_attention_heads": 16},
         {"model_type": "qwen3", "hidden_size": 1024, "use_sliding_window": True},
@@ -73,7 +78,7 @@ def test_defaults_and_windows_are_those_of_transformers(config, tmp_path):
     assert (sizes.intermediate, sizes.norm_eps) == expected
     window = getattr(theirs, "sliding_window", None)
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * layers
-    assert tuple(block.mixer.window for block in ours.model.blocks) == tuple(
+    assert tuple(block.mixer.cache.window for block in ours.model.blocks) == tuple(
         window if "sliding" in kind else None for kind in kinds
     )
 
@@ -174,7 +179,7 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(max_s
 ROTARY_KEYS = [*YARN, *LLAMA3_SCALING, "rope_theta", "beta_fast", "beta_slow", "mscale", "truncate"]
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", tiny.FAMILIES + tiny.EXPERT_FAMILIES)
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @settings(derandomize=True, deadline=None, max_examples=120)
 @given(data=st.data())
