@@ -13,4 +13,4 @@ def job_limits(
 ):
     specs = [block.mixer.cache for block in architecture.model.blocks]
     cache = CacheLayout.of(specs, dtype, length, window, ranks)
-    return JobLimits(architecture, length, max_beam_width, cache, cache_frames=2**30)
+    return JobLimits(architecture, dtype, length, max_beam_width, cache, cache_frames=2**30)

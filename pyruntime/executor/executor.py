@@ -41,7 +41,6 @@ class Connection(NamedTuple):
     limits: Limits
     stored: StoredModel
     masks: MaskMaker
-    dtype: np.dtype
 
 
 class Executor:
@@ -75,9 +74,7 @@ class Executor:
         self.max_sequence_length: int = job_limits.max_sequence_length
 
         dispatcher, self._counters = Dispatcher(sizes, group.shard.rank), Counters()
-        self._connection = Connection(
-            dispatcher, job_limits, sizes, stored, MaskMaker(), self.dtype
-        )
+        self._connection = Connection(dispatcher, job_limits, sizes, stored, MaskMaker())
         pages = PageManager(job_limits.cache, job_limits.cache_frames, sizes.rows, group.shard.rank)
         self._scheduler = Scheduler(sizes, pages, self._counters, job_limits.vocab_size)
         with group.failing_together(), self._backend.device.activate():

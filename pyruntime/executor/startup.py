@@ -109,7 +109,8 @@ def load_model(
             "kv_cache_bytes: expected at least one page, "
             f"{cache.num_tables * cache.frame_bytes:,}, got {limits.kv_cache_bytes}"
         )
-    return model, backend, JobLimits(architecture, length, limits.max_beam_width, cache, frames)
+    job_limits = JobLimits(architecture, dtype, length, limits.max_beam_width, cache, frames)
+    return model, backend, job_limits
 
 
 def _create_backend(

@@ -52,14 +52,14 @@ class Client:
 
     def __init__(self, connection: Connection, message_format: str | None, owner: object) -> None:
         self._owner = owner
-        self._dispatcher, self.limits, limits, self._stored, masks, dtype = connection
+        self._dispatcher, self.limits, limits, self._stored, masks = connection
         self._tokenizer = tokenizer = open_tokenizer(self._stored)
         self._end_ids = (tokenizer or self._stored.architecture).end_ids
         if tokenizer:
             self.structure = AnswerStructure(
                 tokenizer, message_format, self.limits.vocab_size, masks
             )
-        self._adapters = AdapterFolders(self._stored, dtype, limits.max_adapters)
+        self._adapters = AdapterFolders(self._stored, self.limits.dtype, limits.max_adapters)
         self._request_ids = itertools.count(_FIRST_REQUEST_ID)
 
     @property

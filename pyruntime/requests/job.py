@@ -58,6 +58,7 @@ class JobLimits:
     """What an executor can run."""
 
     architecture: Architecture
+    dtype: np.dtype  # of the weights and activations, which the cache's need not be
     max_sequence_length: int
     max_beam_width: int
     cache: CacheLayout

@@ -59,7 +59,7 @@ def to_job(request: InferenceRequest, limits: JobLimits) -> Job:
         return_context_logits=_scalar(request.return_context_logits, False),
         return_generation_logits=_scalar(request.return_generation_logits, False),
         callback=request.logits_post_processor,
-        prompt_table=_prompt_table(request, limits.architecture.sizes.hidden, limits.cache.dtype),
+        prompt_table=_prompt_table(request, limits.architecture.sizes.hidden, limits.dtype),
         draft_tokens=drafts,
         draft_logits=_draft_logits(request, drafts, vocab_size),
         prompt_lookup=_scalar(request.prompt_lookup, 0),
@@ -133,4 +133,4 @@ def _adapter(request: InferenceRequest, limits: JobLimits) -> Adapter | None:
     weights = _required(request.lora_weights, "lora_weights", " with lora_config")
     lora_config = _required(request.lora_config, "lora_config", " with lora_weights")
     _required(request.lora_task_id, "lora_task_id", " with lora_weights")
-    return read_adapter(weights, lora_config, limits.architecture, limits.cache.dtype)
+    return read_adapter(weights, lora_config, limits.architecture, limits.dtype)

@@ -123,9 +123,9 @@ def _serve(pipe: Pipe) -> None:
         pass
     try:
         executor = UnthreadedExecutor(load.model, **load.settings)
-        _, limits, _, stored, masks, dtype = connect(executor)
+        _, limits, _, stored, masks = connect(executor)
         length = limits.max_sequence_length
-        pipe.send(Loaded(stored.folder, dtype, length, limits.cache, limits.cache_frames))
+        pipe.send(Loaded(stored.folder, limits.dtype, length, limits.cache, limits.cache_frames))
         if tokenizer := open_tokenizer(stored):
             AnswerStructure(tokenizer, None, limits.vocab_size, masks).build_compiler()
     except (PyruntimeError, OSError, MemoryError) as error:

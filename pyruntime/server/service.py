@@ -43,12 +43,13 @@ class Service:
         stored = StoredModel(loaded.folder, None, sizes.max_sequence_length)
         limits = JobLimits(
             stored.architecture,
+            loaded.dtype,
             self.context,
             sizes.max_beam_width,
             loaded.cache,
             loaded.cache_frames,
         )
-        connection = Connection(link.dispatcher, limits, sizes, stored, MaskMaker(), loaded.dtype)
+        connection = Connection(link.dispatcher, limits, sizes, stored, MaskMaker())
         self.client = client = Client(connection, config.message_format, owner=None)
         self._defaults = {"temperature": 1.0, **client.sampling_defaults(), **config.options}
         self._template_args = self._defaults.pop("template_args", {})

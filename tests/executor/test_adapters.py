@@ -13,8 +13,11 @@ from tests.generating import (
     assert_response_equals,
     make_request,
     random_prompt,
+    reference_logits,
     respond,
 )
+from tests.support import relative_error
+from tests.tiny import save_peft_adapter
 
 LOGITS = {"return_context_logits": True, "return_generation_logits": True}
 
@@ -116,3 +119,19 @@ def test_each_request_has_its_own_prompt_table(executor, model):
         assert_logits_equal(
             logits, reference, prompt + tokens, executor.dtype, np.s_[count + 29 : -1]
         )
+
+
+def test_an_fp8_cache_leaves_adapters_and_prompt_tables_in_the_models_type(tiny, tmp_path):
+    (folder, model), prompt = tiny("llama"), random_prompt(20)
+    expected = reference_logits(save_peft_adapter(model, tmp_path, 4)[1], prompt)
+    rows = model.get_input_embeddings().weight[prompt[:3]].detach().numpy()
+
+    def logits(tokens, **fields):
+        return respond(executor, tokens, 1, return_context_logits=True, **fields).context_logits
+
+    with Executor(folder, "cpu", kv_cache_dtype="fp8", **SMALL) as executor:
+        plain, (weights, table) = logits(prompt), executor.read_lora(tmp_path)
+        virtual = logits([320, 321, 322, *prompt[3:]], prompt_embedding_table=rows[None])
+        adapted = logits(prompt, lora_task_id=1, lora_weights=weights, lora_config=table)
+    assert np.array_equal(virtual, plain)
+    assert relative_error(adapted, expected) < 0.1 < relative_error(plain, expected) / 3
