@@ -300,11 +300,58 @@ _EXPERT_VARIANTS = {
 }
 EXPERT_FAMILIES = tuple(_EXPERT_VARIANTS)
 
+_GEMMA4 = {
+    **_GATED,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "final_logit_softcapping": 5.0,
+}
+_KEYS_AS_VALUES = {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_VARIANTS = {
+    "gemma4": ("gemma4_text", {**_KEYS_AS_VALUES, "hidden_size_per_layer_input": 0}),
+    "gemma4-moe": (
+        "gemma4",
+        {
+            "text_config": {
+                **_KEYS_AS_VALUES,
+                "hidden_size_per_layer_input": 0,
+                "enable_moe_block": True,
+                "num_experts": 6,
+                "top_k_experts": 2,
+                "moe_intermediate_size": 24,
+            }
+        },
+    ),
+    "gemma4-e2b": (
+        "gemma4",
+        {
+            "text_config": {
+                **_GEMMA4,
+                "num_hidden_layers": 6,
+                "layer_types": (["sliding_attention"] * 2 + ["full_attention"]) * 2,
+                "num_key_value_heads": 1,
+                "num_kv_shared_layers": 3,
+                "use_double_wide_mlp": True,
+                "vocab_size_per_layer_input": 320,
+                "hidden_size_per_layer_input": 8,
+            },
+            "vision_config": {**_TOWER, "num_key_value_heads": 2, "position_embedding_size": 8},
+        },
+    ),
+    "gemma4-unified": ("gemma4_unified", {"text_config": {**_KEYS_AS_VALUES, "head_dim": 48}}),
+}
+GEMMA4_FAMILIES = tuple(_GEMMA4_VARIANTS)
+CPU_FAMILIES = EXPERT_FAMILIES + GEMMA4_FAMILIES  # which a GPU refuses
+
 
 def make_config(name, **overrides):
     from transformers import AutoConfig
 
-    model_type, settings = (_VARIANTS | _EXPERT_VARIANTS)[name]
+    model_type, settings = (_VARIANTS | _EXPERT_VARIANTS | _GEMMA4_VARIANTS)[name]
     return AutoConfig.for_model(model_type, **copy.deepcopy({**settings, **overrides}))
 
 
@@ -318,15 +365,16 @@ def make_model(name, **overrides):
     kind = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
     model = kind.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
-    selection_biases = [each for each in model.named_buffers() if "e_score" in each[0]]
-    for key, parameter in sorted([*model.named_parameters(), *selection_biases]):
+    trained = ("e_score_correction_bias", "layer_scalar")
+    buffers = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith(trained)]
+    for key, parameter in sorted([*model.named_parameters(), *buffers]):
         noise = torch.randn(parameter.shape, generator=generator)
         if key.endswith("bias"):
             values = 0.2 * noise
         elif config.tie_word_embeddings and key.endswith(("model.norm.weight", "ln_f.weight")):
             values = noise  # with gains of one sign, a tied model only repeats its last token
         elif parameter.ndim == 1:
-            values = ("gemma" not in config.model_type) + 0.2 * noise  # Gemma adds 1 itself
+            values = ("gemma3" not in config.model_type) + 0.2 * noise  # Gemma 3 adds 1 itself
         elif any(table in key for table in ("embed_tokens", "wte", "wpe", "lm_head")):
             values = 2 * noise / text.hidden_size**0.5  # logits spread by 2
         else:

@@ -30,7 +30,8 @@ class Backend:
     rotate_and_append: Callable[..., Array]
     attend: Callable[..., None]
     merge: Callable[..., None]
-    # The next five have no kernels, so the layers that use them refuse a GPU.
+    # The next six have no kernels, so the layers that use them refuse a GPU.
+    rotate_queries: Callable[..., Array]
     route: Callable[..., tuple[Array, Array]]
     mix_experts: Callable[..., Array]
     append_latent: Callable[..., None]

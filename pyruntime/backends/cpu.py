@@ -11,7 +11,7 @@ from pyruntime.reference.lora import describe, lora_delta
 from pyruntime.reference.merge import merge
 from pyruntime.reference.norm import normalize
 from pyruntime.reference.pages import edit_table, fork_beams
-from pyruntime.reference.rotary import rotate_and_append
+from pyruntime.reference.rotary import rotate_and_append, rotate_queries
 
 
 class CpuBackend(Backend):
@@ -25,6 +25,7 @@ class CpuBackend(Backend):
     attend = staticmethod(attend)
     log_probs = staticmethod(log_probs)
     merge = staticmethod(merge)
+    rotate_queries = staticmethod(rotate_queries)
     route = staticmethod(route)
     mix_experts = staticmethod(mix_experts)
     append_latent = staticmethod(append_latent)

@@ -42,6 +42,7 @@ class Linear:
     gated: bool = False
     float32_output: bool = False
     scale: float = 1.0
+    cap: float | None = None  # an output y becomes cap * tanh(y / cap); only the twin has this
 
     @property
     def out_features(self) -> int:
@@ -72,6 +73,7 @@ class Routing:
     # Runs of experts, ranked by their best score or, with sigmoids, by the sum of their best two.
     groups: int = 1
     kept_groups: int = 1
+    expert_scales: Array | None = None  # [experts]: a further scale of each one's weight
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """How the layers' caches share one block of memory.
 
-Layers with the same window form a group, which keeps or frees a page for all of them at once. The
-memory is cut into equal frames, each of which holds a page of `depth` layers. A group of more
-layers takes several frames a page, and has a page table for each. So any group can use any frame.
+Layers with the same window and page shape form a group, which keeps or frees a page for all of them
+at once. The memory is cut into equal frames of `depth` slots. A slot holds the largest page of one
+layer, or smaller pages of several. A group that needs more slots takes several frames a page, and
+has a page table for each. So any group can use any frame.
 """
 
 import math
@@ -30,6 +31,8 @@ class CacheGroup:
     window: Window
     layers: tuple[int, ...]
     tables: range  # one for each frame of a page
+    page_shape: tuple[int, ...]
+    layers_a_slot: int
 
     @property
     def sink_pages(self) -> int:
@@ -59,7 +62,8 @@ class CacheGroup:
 class CacheLayout:
     groups: tuple[CacheGroup, ...]
     depth: int
-    page_shape: tuple[int, ...]  # of one layer
+    slot_shape: tuple[int, ...]
+    owners: tuple[int, ...]  # for each layer, the one whose pages it reads: mostly itself
     dtype: np.dtype
     table_width: int
     ranks: int
@@ -74,21 +78,23 @@ class CacheLayout:
         ranks: int = 1,
     ) -> Self:
         """A layer keeps a window of its own unless the user's `limit` is narrower."""
-        (page_shape,) = {
-            (1 if spec.is_latent else 2, spec.kv_heads, PAGE_SIZE, spec.head_size) for spec in specs
-        }
-        layers: dict[Window, list[int]] = defaultdict(list)
+        layers: dict[tuple[Window, tuple[int, ...]], list[int]] = defaultdict(list)
         for layer, spec in enumerate(specs):
             window = Window(spec.window) if spec.window and spec.window <= limit.size else limit
-            layers[window if window.size < max_sequence_length else Window()].append(layer)
-        widest_first = sorted(layers, key=lambda window: -window.size)
-        depth = _frame_depth([len(layers[window]) for window in widest_first])
-        groups, tables = [], range(0)
-        for window in widest_first:
-            tables = range(tables.stop, tables.stop + ceil_div(len(layers[window]), depth))
-            groups.append(CacheGroup(window, tuple(layers[window]), tables))
+            window = window if window.size < max_sequence_length else Window()
+            if spec.owner is None:
+                layers[window, spec.page_shape].append(layer)
+        widest_first = sorted(layers, key=lambda kind: -kind[0].size)
+        slot_shape = max((spec.page_shape for spec in specs), key=math.prod)
+        a_slot = {kind: math.prod(slot_shape) // math.prod(kind[1]) for kind in layers}
+        slots = [ceil_div(len(layers[kind]), a_slot[kind]) for kind in widest_first]
+        depth, groups, tables = _frame_depth(slots), [], range(0)
+        for kind, count in zip(widest_first, slots, strict=True):
+            tables = range(tables.stop, tables.stop + ceil_div(count, depth))
+            groups.append(CacheGroup(kind[0], tuple(layers[kind]), tables, kind[1], a_slot[kind]))
+        owners = tuple(i if spec.owner is None else spec.owner for i, spec in enumerate(specs))
         table_width = ceil_div(max_sequence_length, PAGE_SIZE * ranks)
-        return cls(tuple(groups), depth, page_shape, dtype, table_width, ranks)
+        return cls(tuple(groups), depth, slot_shape, owners, dtype, table_width, ranks)
 
     @property
     def num_tables(self) -> int:
@@ -96,7 +102,7 @@ class CacheLayout:
 
     @property
     def frame_bytes(self) -> int:
-        return self.depth * math.prod(self.page_shape) * self.dtype.itemsize
+        return self.depth * math.prod(self.slot_shape) * self.dtype.itemsize
 
     def peak_frames(self, prompt_length: int, max_new_tokens: int, beam_width: int) -> int:
         """What a request needs of the fullest rank, if it has the cache to itself."""
@@ -115,12 +121,12 @@ class CacheLayout:
         )
 
 
-def _frame_depth(layer_counts: list[int]) -> int:
+def _frame_depth(slot_counts: list[int]) -> int:
     """The deepest that wastes little, and nothing of the first group, which has the most pages."""
-    room = sum(layer_counts) * (1 + _MOST_PADDING)
+    room = sum(slot_counts) * (1 + _MOST_PADDING)
     return max(
         depth
-        for depth in range(1, layer_counts[0] + 1)
-        if layer_counts[0] % depth == 0
-        and sum(ceil_div(count, depth) * depth for count in layer_counts) <= room
+        for depth in range(1, slot_counts[0] + 1)
+        if slot_counts[0] % depth == 0
+        and sum(ceil_div(count, depth) * depth for count in slot_counts) <= room
     )

@@ -12,6 +12,7 @@ from pyruntime.kernels import attention as attention_kernel
 from pyruntime.kernels import rotary as rotary_kernel
 from pyruntime.kernels.arguments import CacheScales, Linear, Norm, Rotary
 from pyruntime.kernels.loader import KernelSpec, current_target
+from pyruntime.layers.block import refuse_gpu
 from pyruntime.layers.linears import joined_linear, output_linear
 from pyruntime.layers.lora_targets import LoraTarget, ModuleId, part_targets
 from pyruntime.layers.sizes import Sizes
@@ -33,6 +34,7 @@ class Attention:
     window: int | None
     score_scale: float
     sink_logits: Array | None = None  # [heads]: one more logit in each softmax, with no value
+    value_norm: Norm | None = None
     cache_scales: CacheScales | None = None  # set if the cache is in FP8
 
     @classmethod
@@ -81,15 +83,22 @@ class Attention:
         backend, group, (pages, window, batch) = step.backend, step.group, step.caches[layer]
         tokens, head_size = len(hidden), self.head_size
         qkv = step.linear(layer, "qkv", self.qkv, hidden).reshape(tokens, -1, head_size)
-        queries = backend.rotate_and_append(
-            qkv, pages, batch, self.rotary, self.query_norm, self.key_norm, self.cache_scales
-        )
+        queries = self.prepare_queries(step, layer, qkv)
         out = backend.empty((tokens, self.heads // group.shard.size, head_size), qkv.dtype)
         context = (pages, batch, window, self.score_scale)
         attend_across_ranks(
             backend, group, queries, *context, out, self.cache_scales, self.sink_logits
         )
         return step.linear(layer, "output", self.output, out.reshape(tokens, -1), residual)
+
+    def prepare_queries(self, step: Step, layer: int, qkv: Array) -> Array:
+        """Norm and turn the queries, and add the keys and values to the cache."""
+        backend, (pages, _, batch) = step.backend, step.caches[layer]
+        if self.value_norm:
+            qkv[:, -self.kv_heads :] = backend.normalize(qkv[:, -self.kv_heads :], self.value_norm)
+        return backend.rotate_and_append(
+            qkv, pages, batch, self.rotary, self.query_norm, self.key_norm, self.cache_scales
+        )
 
     @property
     def cache(self) -> CacheSpec:
@@ -101,6 +110,8 @@ class Attention:
 
     def check(self, ranks: int, on_gpu: bool) -> None:
         check_ranks_divide(self.heads, ranks)
+        if on_gpu and (self.value_norm or self.sink_logits):
+            refuse_gpu("attention with " + ("normed values" if self.value_norm else "sink logits"))
         if on_gpu:
             check_head_size(self.head_size, "model")
 

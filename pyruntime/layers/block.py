@@ -47,8 +47,8 @@ class Block:
     norm_after_feed_forward: Norm | None = None
 
     def __call__(self, step: Step, layer: int, hidden: Array) -> Array:
-        hidden = _add(self.mixer, self.norm_after_mixer, step, layer, hidden)
-        return _add(self.feed_forward, self.norm_after_feed_forward, step, layer, hidden)
+        hidden = add_sublayer(self.mixer, self.norm_after_mixer, step, layer, hidden)
+        return add_sublayer(self.feed_forward, self.norm_after_feed_forward, step, layer, hidden)
 
     def lora_targets(self) -> dict[int, LoraTarget]:
         return self.mixer.lora_targets() | self.feed_forward.lora_targets()
@@ -61,7 +61,9 @@ def refuse_gpu(what: str) -> NoReturn:
     )
 
 
-def _add(sublayer: Sublayer, norm: Norm | None, step: Step, layer: int, hidden: Array) -> Array:
+def add_sublayer(
+    sublayer: Sublayer, norm: Norm | None, step: Step, layer: int, hidden: Array
+) -> Array:
     """hidden + norm(sublayer(hidden)). Ranks' terms are summed, so only one adds `hidden`."""
     group = step.group
     residual = hidden if norm is None and group.shard.rank == 0 else None

@@ -21,7 +21,7 @@ from pyruntime.layers.step import Step
 @dataclass(frozen=True)
 class Experts:
     norm: Norm
-    router: Linear
+    router: Linear  # a norm of its own takes the place of the one above
     routing: Routing
     mlps: ExpertMlps
     shared: Mlp | None  # which every token passes too
@@ -70,7 +70,7 @@ class Experts:
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
         backend = step.backend
         x = backend.normalize(hidden, self.norm)
-        logits = backend.linear(x, self.router)
+        logits = backend.linear(hidden if self.router.norm else x, self.router)
         chosen, weights = backend.route(logits, self.routing, step.caches[layer].batch.rows)
         if self.shared:
             residual = self.shared(step, layer, x, residual)

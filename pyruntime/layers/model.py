@@ -12,6 +12,7 @@ from pyruntime.kernels.arguments import Linear, Norm
 from pyruntime.kernels.loader import KernelSpec
 from pyruntime.layers.block import Block, Sublayer
 from pyruntime.layers.embedding import Embedding
+from pyruntime.layers.layer_embeddings import LayerEmbeddings
 from pyruntime.layers.step import Step
 
 
@@ -22,6 +23,7 @@ class Model:
     embedding: Embedding
     blocks: tuple[Block, ...]
     head: Linear
+    layer_embeddings: LayerEmbeddings | None = None
 
     @classmethod
     def declare(
@@ -32,9 +34,12 @@ class Model:
         *,
         head: str = "lm_head",
         logits_scale: float = 1.0,
+        logits_cap: float | None = None,
     ) -> Self:
         weight = Weight.whole(f"{head}.weight", *embedding.table.shape)
-        linear = Linear(weight, norm=final_norm, float32_output=True, scale=logits_scale)
+        linear = Linear(
+            weight, norm=final_norm, float32_output=True, scale=logits_scale, cap=logits_cap
+        )
         return cls(embedding, tuple(blocks), linear)
 
     def with_tied_head(self) -> Self:
@@ -43,6 +48,8 @@ class Model:
     def forward(self, step: Step) -> Array:
         """The last hidden state of each token. Their keys and values join the step's caches."""
         hidden = self.embedding(step)
+        if self.layer_embeddings:
+            step = replace(step, layer_embeddings=self.layer_embeddings(step, hidden))
         for layer, block in enumerate(self.blocks):
             hidden = block(step, layer, hidden)
         return hidden

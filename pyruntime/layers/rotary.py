@@ -13,7 +13,7 @@ from pyruntime.checkpoints.weights import Constant
 from pyruntime.kernels.arguments import UNLIMITED, Rotary
 
 TRAINED_LENGTH = "original_max_position_embeddings"
-_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,9 @@ def read_rotary(
         frequencies /= rope.number("factor")
         # Nothing says whether max_position_embeddings has been scaled already.
         longest = int(max_positions * rope.number("factor"))
+    elif kind == "proportional":  # the slower pairs stay still
+        frequencies[int(rope.number("partial_rotary_factor", 1) * width // 2) :] = 0
+        frequencies /= rope.number("factor", 1)
     elif kind == "llama3":
         kept = _llama3_kept(rope, frequencies, trained_length)
         frequencies = _blend(frequencies, rope.number("factor"), kept)

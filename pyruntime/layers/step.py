@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from pyruntime.backends.base import Backend
 from pyruntime.dtypes import Array
-from pyruntime.kernels.arguments import Linear, LoraBank, TokenBatch, VirtualTokens, Window
+from pyruntime.kernels.arguments import (
+    PAGE_SIZE,
+    Linear,
+    LoraBank,
+    TokenBatch,
+    VirtualTokens,
+    Window,
+)
 from pyruntime.parallel.group import Group
 
 
@@ -17,12 +24,17 @@ class CacheSpec(NamedTuple):
     head_size: int
     window: int | None  # the positions that a token sees, its own included; None for all
     is_latent: bool = False  # it has no values apart from its keys
+    owner: int | None = None  # an earlier layer whose cache it reads, instead of having one
+
+    @property
+    def page_shape(self) -> tuple[int, int, int, int]:
+        return 1 if self.is_latent else 2, self.kv_heads, PAGE_SIZE, self.head_size
 
 
 class LayerCache(NamedTuple):
     """A layer's cache, and where a step's tokens and their contexts lie in it."""
 
-    pages: Array  # [pages, 2, kv_heads, PAGE_SIZE, head_size], with 1 for 2 if it is latent
+    pages: Array  # [pages, *page_shape]
     window: Window
     batch: TokenBatch
 
@@ -40,6 +52,7 @@ class Step:
     caches: Sequence[LayerCache]
     lora: LoraInputs | None = None
     virtuals: VirtualTokens | None = None
+    layer_embeddings: Array | None = None  # [tokens, layers, width], in a model that has them
 
     def linear(
         self, layer: int, name: str, linear: Linear, x: Array, residual: Array | None = None

@@ -96,14 +96,15 @@ def read_architecture(
     spellings = {**family.spellings, **aliases}
     settings = Config({**family.defaults, **values}, spellings, max_sequence_length)
     settings.require("is_causal", True)
-    settings.require("per_layer_config", {})
+    if not family.reads_per_layer_config:
+        settings.require("per_layer_config", {})
 
     model, vocab_size = family.declare(settings), settings.sizes.vocabulary
     tables, positions = find_all(model, RotaryTable), settings.max_positions
     generation = Settings(generation_config or {}, "generation_config.json")
     return Architecture(
         model_type=model_type,
-        family=replace(family, unused=family.unused + _draft_layers(settings)),
+        family=replace(family, unused=(*family.unused, *family.unused_by_config(settings))),
         sizes=settings.sizes,
         untied_model=model,
         tied=settings.flag("tie_word_embeddings"),
@@ -126,12 +127,6 @@ def _text_side(wrapper: Multimodal, outer: Settings) -> tuple[Family, dict[str, 
         "tie_word_embeddings": outer.flag("tie_word_embeddings", tied),
     }
     return replace(family, prefix=wrapper.prefix, unused=family.unused + wrapper.towers), values
-
-
-def _draft_layers(settings: Config) -> tuple[str, ...]:
-    """Patterns for those that are numbered on from the model's own layers."""
-    count, first = settings.count("num_nextn_predict_layers", 0, 0, most=64), settings.sizes.layers
-    return tuple(rf"layers\.{layer}\." for layer in range(first, first + count))
 
 
 def _read_end_ids(settings: Settings, vocab_size: int) -> tuple[int, ...]:

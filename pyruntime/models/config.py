@@ -36,8 +36,20 @@ class Config(Settings):
         max_sequence_length: int | None,
     ) -> None:
         super().__init__(values, "config.json")
+        self._spellings = spellings
         self._key: Callable[[str], str] = lambda name: spellings.get(name, name)
         self._max_sequence_length = max_sequence_length
+
+    def of_layer(self, layer: int, keys: Sequence[str], default: Mapping[str, Any]) -> "Config":
+        """With the layer's own values of `keys`: per_layer_config's, or else `default`."""
+        own = default
+        if self.get("per_layer_config") is not None:
+            by_layer = self.section("per_layer_config")
+            entries = (each for name, each in by_layer.items() if _is_number(name, layer))
+            own = next(entries, {})
+            if not isinstance(own, dict) or not own.keys() <= set(keys):
+                self.refuse("per_layer_config", f"only {' and '.join(keys)} for each layer")
+        return Config({**self.values, **own}, self._spellings, self._max_sequence_length)
 
     @functools.cached_property
     def sizes(self) -> Sizes:
@@ -64,7 +76,7 @@ class Config(Settings):
     def expert_sizes(self) -> ExpertSizes:
         key = self._key
         count = self.count(key("num_local_experts"), most=MAX_EXPERTS // self.sizes.layers)
-        top_k = self.count("num_experts_per_tok", most=count)
+        top_k = self.count(key("num_experts_per_tok"), most=count)
         return ExpertSizes(count, top_k, self.count(key("moe_intermediate_size")))
 
     def expert_groups(self) -> tuple[int, int]:
@@ -110,10 +122,11 @@ class Config(Settings):
         Only with `partial` may a part of each head stay still, as other families ignore that key.
         """
         rope = self.rotary_settings() if values is None else Settings(values, self.source)
-        if not partial:
-            rope.require("partial_rotary_factor", 1)
-        head_size = self.sizes.head_size
-        width = int(head_size * rope.number("partial_rotary_factor", 1))
+        width = head_size = self.sizes.head_size
+        if rope.get("rope_type") != "proportional":  # whose table covers the whole head
+            if not partial:
+                rope.require("partial_rotary_factor", 1)
+            width = int(head_size * rope.number("partial_rotary_factor", 1))
         if width % 2 or not 0 < width <= head_size:
             raise InvalidArgument(
                 f"config.json: the rotary part of a head needs an even size, up to {head_size}, "
@@ -141,3 +154,8 @@ class Config(Settings):
         if kinds is not None and not (is_listed and all(kind in known for kind in kinds)):
             self.refuse(key, f"{' or '.join(known)} for each of {layers} layers")
         return kinds
+
+
+def _is_number(key: object, number: int) -> bool:
+    """transformers pads the layers' numbers with zeros."""
+    return str(key).lstrip("0") == str(number).lstrip("0")

@@ -76,6 +76,12 @@ def first_layers(config: Config) -> Callable[[int], bool]:
     return lambda layer: layer < config.count("first_k_dense_replace", 0, least=0)
 
 
+def draft_layers(config: Config) -> list[str]:
+    """They are numbered on from the model's own layers."""
+    count, first = config.count("num_nextn_predict_layers", 0, 0, most=64), config.sizes.layers
+    return [rf"layers\.{layer}\." for layer in range(first, first + count)]
+
+
 def declare_v2(config: Config) -> Model:
     return declare(config, softmax_router, first_layers(config))
 
@@ -101,6 +107,7 @@ DEEPSEEK_V2 = Family(
     },
     spellings={"head_dim": "qk_rope_head_dim"},  # as the width of the rotary table
     aliases={"num_local_experts": "n_routed_experts"},
+    unused_by_config=draft_layers,
 )
 DEEPSEEK_V3 = replace(
     DEEPSEEK_V2,

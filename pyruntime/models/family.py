@@ -1,6 +1,6 @@
 """What a family's file provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)
     # Patterns for the starts of stored names that are known to be of no use.
     unused: tuple[str, ...] = ()
+    unused_by_config: Callable[[Config], Iterable[str]] = lambda config: ()  # more of them
+    reads_per_layer_config: bool = False
     tokenizer_class: str | None = None  # if tokenizer_config.json names none
     forces_tokenizer_class: bool = False  # or whichever it names, as transformers has it
     overflows_float16: bool = False

@@ -67,6 +67,7 @@ GLM4_MOE = Family(
         "num_nextn_predict_layers": 1,
     },
     aliases={"num_local_experts": "n_routed_experts"},
+    unused_by_config=deepseek.draft_layers,
     tokenizer_class="TokenizersBackend",
     forces_tokenizer_class=True,
 )

@@ -3,6 +3,7 @@
 from pyruntime.models import (
     deepseek,
     gemma3,
+    gemma4,
     glm4_moe,
     gpt2,
     gpt_oss,
@@ -23,6 +24,10 @@ FAMILIES: dict[str, Family | Multimodal] = {
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma3": gemma3.GEMMA3,
     "gemma3_text": gemma3.GEMMA3_TEXT,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED_TEXT,
     "glm4_moe": glm4_moe.GLM4_MOE,
     "glm4_moe_lite": glm4_moe.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,

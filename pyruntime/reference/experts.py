@@ -33,6 +33,8 @@ def route(logits: np.ndarray, routing: Routing, rows: np.ndarray) -> tuple[np.nd
     if routing.renormalize:
         weights /= weights.sum(-1, keepdims=True) + np.float32(1e-20)
     weights *= np.float32(routing.scale)
+    if routing.expert_scales is not None:
+        weights *= routing.expert_scales[chosen].astype(FLOAT32)
     chosen[rows < 0], weights[rows < 0] = NO_EXPERT, 0
     return chosen.astype(np.int32), weights
 

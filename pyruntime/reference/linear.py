@@ -38,6 +38,8 @@ def linear(
     if layer.gated:
         activated *= values[:, layer.out_features :]
     activated *= np.float32(layer.scale)
+    if layer.cap:
+        activated = layer.cap * np.tanh(activated / layer.cap)
     if residual is not None:
         activated += _wide(residual)
     if out is None:

@@ -28,6 +28,14 @@ def rotate_and_append(
     return queries.astype(qkv.dtype)
 
 
+def rotate_queries(
+    queries: np.ndarray, batch: TokenBatch, rotary: Rotary, norm: Norm
+) -> np.ndarray:
+    """For a layer that stores nothing."""
+    normed = normalize(queries.astype(np.float32), norm)
+    return rotate(normed, batch.positions, rotary).astype(queries.dtype)
+
+
 def append(
     stored: np.ndarray, cache: np.ndarray, batch: TokenBatch, scales: CacheScales | None
 ) -> None:

@@ -81,6 +81,11 @@ class JobLimits:
         job = Job(request_id, array.array("i", prompt.tobytes()), settings, **rest)
         virtual_ids = 0 if job.prompt_table is None else len(job.prompt_table)
         check_ids(prompt, self.vocab_size, names["prompt"], virtual_ids)
+        if virtual_ids and self.architecture.model.layer_embeddings:
+            raise InvalidArgument(
+                "prompt_embedding_table: this model also looks each token up in a table for every "
+                "layer, which has no rows for virtual tokens"
+            )
         self._check_drafts(job)
         self._check_logits(job)
         if self.cache.ranks > 1:

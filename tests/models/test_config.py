@@ -43,6 +43,7 @@ def read_with_transformers(config, folder):
             {"model_type": name}
             for name in FAMILIES
             if name not in (*WITHOUT_WHOLE_DEFAULTS, "ministral", "gemma3", "mistral3", "qwen3_vl")
+            and not name.startswith("gemma4")  # whose sizes differ by layer
         ),
         {"model_type": "deepseek_v2", "num_experts_per_tok": 6},
         {"model_type": "glm4_moe", "head_dim": 128},
@@ -179,7 +180,7 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(max_s
 ROTARY_KEYS = [*YARN, *LLAMA3_SCALING, "rope_theta", "beta_fast", "beta_slow", "mscale", "truncate"]
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES + tiny.EXPERT_FAMILIES)
+@pytest.mark.parametrize("name", tiny.FAMILIES + tiny.CPU_FAMILIES)
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @settings(derandomize=True, deadline=None, max_examples=120)
 @given(data=st.data())
@@ -204,9 +205,11 @@ def test_any_damage_gives_a_sound_architecture_or_one_line(name, data):
     assert sizes.heads % sizes.kv_heads == 0
     assert len(found.model.blocks) == sizes.layers
     assert all(0 <= token < sizes.vocabulary for token in found.end_ids)
-    for rotary in find_all(found.model, Rotary):
-        assert 0 < len(rotary.frequencies.values) * 2 <= sizes.head_size
-        assert np.isfinite([*rotary.frequencies.values, rotary.scale]).all()
+    for mixer in (block.mixer for block in found.model.blocks):
+        for rotary in find_all(mixer, Rotary):
+            head_size = getattr(mixer, "head_size", sizes.head_size)
+            assert 0 < len(rotary.frequencies.values) * 2 <= head_size
+            assert np.isfinite([*rotary.frequencies.values, rotary.scale]).all()
 
 
 @pytest.mark.parametrize(

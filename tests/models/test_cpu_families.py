@@ -1,7 +1,8 @@
-"""The families with experts or latent attention, against transformers and peft."""
+"""The families that run only on the cpu back end, against transformers and peft."""
 
 import copy
 import json
+import re
 import shutil
 
 import numpy as np
@@ -25,13 +26,13 @@ from tests.generating import (
 )
 from tests.parallel.test_helix import check_against_one_rank, mixed_requests, serve
 from tests.quantized.files import TOKENS, logits_of, read_tensors
-from tests.tiny import EXPERT_FAMILIES, make_config, save_tiny
+from tests.tiny import CPU_FAMILIES, make_config, save_tiny
 
 LOGITS = {"return_context_logits": True, "return_generation_logits": True}
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.parametrize("family", EXPERT_FAMILIES)
+@pytest.mark.parametrize("family", CPU_FAMILIES)
 def test_a_batch_of_unequal_prompts_equals_transformers(tiny, family, caplog):
     folder, model = tiny(family)
     prompts = [random_prompt(length) for length in (200, 1, 47)]
@@ -52,7 +53,8 @@ def save_adapter(model, folder):
     names = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and ".layers." in name
+        if isinstance(module, torch.nn.Linear)
+        and re.search(r"(?<!encoder)\.layers\.\d+\.(self_attn|mlp)", name)
     ]
     model, options = copy.deepcopy(model), {"r": 4, "init_lora_weights": False}
     kind, model.config.model_type = model.config.model_type, "plain"  # or peft adapts experts too
@@ -62,7 +64,7 @@ def save_adapter(model, folder):
     return adapted
 
 
-@pytest.mark.parametrize("family", EXPERT_FAMILIES)
+@pytest.mark.parametrize("family", CPU_FAMILIES)
 def test_chunks_cached_prefixes_beams_drafts_and_adapters_equal_transformers(
     tiny, tmp_path, family
 ):
@@ -91,7 +93,10 @@ def test_chunks_cached_prefixes_beams_drafts_and_adapters_equal_transformers(
 
 @pytest.mark.parametrize(
     ("ranks", "families"),
-    [(2, ["deepseek-v3", "gpt-oss", "mixtral"]), (4, ["glm4-moe-lite", "gpt-oss", "glm4-moe"])],
+    [
+        (2, ["deepseek-v3", "gpt-oss", "mixtral", "gemma4-e2b"]),
+        (4, ["glm4-moe-lite", "gpt-oss", "glm4-moe", "gemma4-moe"]),
+    ],
 )
 def test_cpu_ranks_equal_one_rank(tiny, tmp_path, ranks, families):
     settings = {"backend": "cpu", **SMALL}
@@ -107,6 +112,9 @@ def test_cpu_ranks_equal_one_rank(tiny, tmp_path, ranks, families):
         ("deepseek-v3", {"rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 3}),
         ("glm4-moe", {"use_qk_norm": False, "attention_bias": False, "first_k_dense_replace": 0}),
         ("glm4-moe-lite", {"mlp_layer_types": ["sparse", "dense", "sparse"], "q_lora_rank": None}),
+        ("gemma4", {"attention_bias": True, "num_kv_shared_layers": 2}),
+        ("gemma4", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
+        ("gemma4", {"layer_types": None, "num_hidden_layers": 8}),
     ],
 )
 def test_other_settings_equal_transformers(tmp_path, family, changes):
@@ -171,7 +179,12 @@ def test_a_draft_layer_after_the_last_is_skipped(tiny, tmp_path, caplog):
 
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
 @pytest.mark.parametrize(
-    ("family", "cause"), [("mixtral", "a mixture of experts"), ("deepseek-v3", "latent attention")]
+    ("family", "cause"),
+    [
+        ("mixtral", "a mixture of experts"),
+        ("deepseek-v3", "latent attention"),
+        ("gemma4", "attention with normed values"),
+    ],
 )
 def test_a_gpu_is_refused_before_any_weights(tiny, monkeypatch, backend, family, cause):
     folder = tiny(family)[0]
