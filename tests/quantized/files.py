@@ -20,6 +20,8 @@ from tests.generating import SMALL, respond
 
 WRITTEN = Path(__file__).parent / "written"
 FORMATS = sorted(folder.name for folder in WRITTEN.iterdir())
+WRITTEN_EXPERTS = WRITTEN.with_name("written_experts")
+EXPERT_FORMATS = sorted(folder.name for folder in WRITTEN_EXPERTS.iterdir())
 TOKENS = list(range(32))  # the prompt of each logits.npy
 GATE, UP, DOWN = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))
 
@@ -56,12 +58,12 @@ def save_as_fp8(source, target):
     return changed_copy(source, target / "fp8", packed, quant_method="fp8"), target / "floats"
 
 
-def packed_model(folder, quantization=None, random=False, device=None, shard=None):
+def packed_model(folder, quantization=None, random=False, device=None, shard=None, dtype=FLOAT32):
     """The model with its quantised matrices loaded, and its other weights still declared."""
     stored, device = StoredModel(folder, quantization=quantization), device or HostDevice()
     declared = on_rank(stored.architecture.model, shard or Shard())
     with device.activate():
-        return load_packed(plan_packed(declared, stored.packed_sources(random)), device, FLOAT32)
+        return load_packed(plan_packed(declared, stored.packed_sources(random)), device, dtype)
 
 
 def logits_of(folder, prompt=TOKENS, **settings):
@@ -70,4 +72,4 @@ def logits_of(folder, prompt=TOKENS, **settings):
 
 
 def expected_logits(name):
-    return np.load(WRITTEN / name / "logits.npy")
+    return np.load((WRITTEN if name in FORMATS else WRITTEN_EXPERTS) / name / "logits.npy")

@@ -16,6 +16,7 @@ from pyruntime.checkpoints.quantized.plan import (
     packed_bytes,
     staging_bytes,
 )
+from pyruntime.checkpoints.quantized.scale_limits import check_scale_fits
 from pyruntime.checkpoints.quantized.slicing import arrays_of, rows_of
 from pyruntime.checkpoints.tensors import GivenTensor, Tensor
 from pyruntime.checkpoints.transfer import Copy, transfer
@@ -32,8 +33,11 @@ Matrices = dict[PlannedMatrix, PackedMatrix]
 
 def load_packed(tree: T, device: Device, dtype: np.dtype, report: Report = no_report) -> T:
     """`tree` with its planned matrices loaded and waited for. Its other weights stay declared."""
-    if not find_all(tree, PlannedMatrix):
+    shares = [share for planned in find_all(tree, PlannedMatrix) for share in planned.shares]
+    if not shares:
         return tree
+    for share in shares:
+        check_scale_fits(share.part.name, share.matrix, share.largest_scale, dtype)
     matrices = _allocate(tree, device, dtype)
     _fill(matrices, device.empty(staging_bytes(tree), np.uint8), device, report)
     device.release_unused()

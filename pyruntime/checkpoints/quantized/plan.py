@@ -27,6 +27,7 @@ class Share(NamedTuple):
     part: Part
     source: Source
     matrix: PackedMatrix
+    largest_scale: float  # of the whole part; 0 where a conversion makes the scales
 
 
 class PlannedMatrix:
@@ -52,7 +53,8 @@ def plan_packed(tree: T, sources: Mapping[str, Source]) -> T:
         whole = dict(zip(sources, readers.map(_read, sources, sources.values()), strict=True))
 
     def share_of(part: Part) -> Share:
-        return Share(part, sources[part.name], select(whole[part.name], *part.kept))
+        matrix, largest_scale = whole[part.name]
+        return Share(part, sources[part.name], select(matrix, *part.kept), largest_scale)
 
     def plan(weight: Weight) -> Weight | PlannedMatrix | Stack:
         runs: list[Any] = []
@@ -83,20 +85,25 @@ def aligned(nbytes: int) -> int:
     return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
-def check_scales(name: str, scales: np.ndarray) -> None:
-    """Goes by the bits of the largest magnitude, because NumPy is slow with narrow floats."""
+def check_scales(name: str, scales: np.ndarray) -> float:
+    """Returns the largest magnitude. Goes by bits, because NumPy is slow with narrow floats."""
     bits = scales.view(f"u{scales.itemsize}")
     magnitudes = bits if scales.dtype == E8M0 else bits & (np.iinfo(bits.dtype).max >> 1)
-    if not np.isfinite(np.array(magnitudes.max(initial=0)).view(scales.dtype)):
+    largest = float(np.array(magnitudes.max(initial=0)).view(scales.dtype))
+    if not math.isfinite(largest):
         raise InvalidArgument(
             f"the checkpoint is damaged: {name} has scales that are infinite or NaN"
         )
+    return largest
 
 
-def _read(name: str, source: Source) -> PackedMatrix:
+def _read(name: str, source: Source) -> tuple[PackedMatrix, float]:
+    """The matrix, and the largest of its groups' scales."""
     with np.errstate(all="ignore"):
         matrix = source.read()
-        for array in arrays_of(matrix).values():
-            if array.dtype != np.uint8:
-                check_scales(name, array if any(array.strides) else array[:1])
-    return matrix
+        largest = {
+            field: check_scales(name, array if any(array.strides) else array[:1])
+            for field, array in arrays_of(matrix).items()
+            if array.dtype != np.uint8
+        }
+    return matrix, largest["scales"]
