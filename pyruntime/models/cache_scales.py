@@ -12,7 +12,8 @@ from pyruntime.layers.latent_attention import LatentAttention
 from pyruntime.layers.model import Model
 
 # Writers put them in the attention module or in one of its projections. `kv_scale` serves both.
-_NAME = re.compile(r".*\.(k|v|kv)_scale")
+# Older ones, such as AutoFP8, call them the scales of those projections' outputs.
+_NAME = re.compile(r".*\.((k|v|kv)_scale|[kv]_proj\.output_scale)")
 _LEAST, _MOST = 1e-12, 1e12  # well within what the kernels' float32 factors can hold
 _REMEDY = 'leave kv_cache_dtype at "auto", which needs no scales'
 
@@ -36,11 +37,15 @@ def with_fp8_cache(model: Model, tensors: Mapping[str, StoredTensor]) -> Model:
 
 def _beside(attention: Attention, tensors: Mapping[str, StoredTensor]) -> list[StoredTensor]:
     module = attention.qkv.weight.parts[0].name.rsplit(".", 2)[0]
-    return [tensor for name, tensor in tensors.items() if name.startswith(f"{module}.")]
+    own = [tensor for name, tensor in tensors.items() if name.startswith(f"{module}.")]
+    of_cache = [tensor for tensor in own if not tensor.name.endswith(".output_scale")]
+    # Where a norm follows k_proj, its output says nothing of the keys that are cached.
+    return of_cache if of_cache or attention.key_norm else own
 
 
 def _scale(letter: str, of_layer: list[StoredTensor]) -> float:
-    found = [each for each in of_layer if each.name.endswith((f".{letter}_scale", ".kv_scale"))]
+    endings = (f".{letter}_scale", ".kv_scale", f".{letter}_proj.output_scale")
+    found = [each for each in of_layer if each.name.endswith(endings)]
     if not found:
         raise InvalidArgument(
             f"tensor {of_layer[0].name} has no {letter}_scale beside it; {_REMEDY}"

@@ -24,7 +24,7 @@ from tests.generating import (
     respond,
 )
 from tests.parallel.test_helix import serve
-from tests.quantized.files import WRITTEN, logits_of, read_tensors
+from tests.quantized.files import WRITTEN, logits_of, read_tensors, save_as_fp8
 from tests.support import assert_close, relative_error
 from tests.tiny import FAMILIES
 
@@ -140,6 +140,26 @@ def test_the_scales_that_llmcompressor_writes():
 def test_every_spelling_of_the_scales(tiny, tmp_path, tensors, expected):
     named = {f"{ATTENTION}.{name}": value for name, value in tensors.items()}
     assert scales_of(with_tensors(tiny("llama")[0], tmp_path, named)) == [CacheScales(), expected]
+
+
+@pytest.mark.parametrize(
+    ("family", "beside", "expected"),
+    [
+        ("llama", {}, CacheScales(0.5, 2)),
+        ("llama", {f"{ATTENTION}.kv_scale": 3.0}, CacheScales(3, 3)),
+        ("qwen3", {}, CacheScales()),  # which norms its keys
+    ],
+)
+def test_the_output_scales_of_autofp8_serve_only_the_cache(
+    tiny, tmp_path, caplog, family, beside, expected
+):
+    packed, floats = save_as_fp8(tiny(family)[0], tmp_path)
+    outputs = {"q": 7.0, "k": 0.5, "v": 2.0}
+    named = {f"{ATTENTION}.{name}_proj.output_scale": value for name, value in outputs.items()}
+    folder = with_tensors(packed, tmp_path / "old", named | beside)
+    assert_close(logits_of(folder), logits_of(floats), 1e-4)
+    assert scales_of(folder)[-1] == expected
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(

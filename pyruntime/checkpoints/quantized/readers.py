@@ -50,7 +50,7 @@ def find_source(linear: StoredLinear) -> Source | None:
     if linear.transposed and reader not in (_awq, _gptq):  # no writer says which way these lie
         refuse(linear.module, "a matrix that is stored as [in, out], unless in AWQ or GPTQ,")
     # These are for rounding the activations, which a weight-only product does not do.
-    linear.skip("input_scale", "input_global_scale", "activation_scale")
+    linear.skip("input_scale", "input_global_scale", "activation_scale", "output_scale")
     return reader(linear)
 
 
