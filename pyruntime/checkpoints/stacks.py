@@ -1,17 +1,23 @@
 """Experts that are stored in stacks, presented as a tensor for each expert and projection."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
+
 from pyruntime.checkpoints.tensors import GivenTensor, StoredTensor, Tensor
-from pyruntime.dtypes import Array
+from pyruntime.dtypes import E4M3, Array, ceil_div
 from pyruntime.errors import InvalidArgument
 
 T = TypeVar("T", StoredTensor, GivenTensor)
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
+_USUAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_OF_ONE_EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(_USUAL_PROJECTIONS)})\.(\w+)")
+_USE_INSTEAD = "use a checkpoint with a tensor for each expert, or the 16-bit original"
 # The ending of a stack's name -> the last word in the names of an expert's own tensors.
 _WORDS = {
     "": "weight",
@@ -20,6 +26,10 @@ _WORDS = {
     "_scale_inv": "weight_scale_inv",
     "_blocks": "weight_packed",  # MXFP4, with a row's codes along two axes
     "_scales": "weight_scale",
+    "_weight_scale": "weight_scale",  # ModelOpt
+    "_weight_scale_2": "weight_scale_2",
+    "_input_scale": "input_scale",
+    "_activation_scale": "activation_scale",
 }
 
 
@@ -40,7 +50,7 @@ class ExpertStacks:
 
 def unstack(
     tensors: Mapping[str, T],
-    layers: Iterable[ExpertStacks],
+    layers: Collection[ExpertStacks],
     short_name: Callable[[str], str],
     block_heights: Collection[int] = (),
 ) -> dict[str, T]:
@@ -48,8 +58,11 @@ def unstack(
 
     `block_heights` are the numbers of rows that may share a scale.
     """
-    by_name, result = {short_name(name): each for name, each in tensors.items()}, dict(tensors)
+    result = _with_declared_projections(tensors, layers, short_name)
+    by_name = {short_name(name): each for name, each in result.items()}
     for stacks in layers:
+        _refuse_repacked(stacks, by_name)
+        _require_scales(stacks, by_name)
         transposed = _find_transposed(stacks, by_name)
         for stack, ending in itertools.product((_GATE_UP, _DOWN), _WORDS):
             if (tensor := by_name.get(f"{stacks.module}.{stack}{ending}")) is None:
@@ -70,15 +83,56 @@ def unstack(
     return result
 
 
+def _with_declared_projections(
+    tensors: Mapping[str, T], layers: Collection[ExpertStacks], short_name: Callable[[str], str]
+) -> dict[str, T]:
+    """A writer that splits transformers' stacks gives the pieces the same names in any family."""
+    unusual = {each.module: each for each in layers if each.projections != _USUAL_PROJECTIONS}
+    result = dict(tensors)
+    for name in tensors if unusual else ():
+        if (match := _OF_ONE_EXPERT.fullmatch(short_name(name))) and match[1] in unusual:
+            module, expert, usual, word = match.groups()
+            projection = unusual[module].projections[_USUAL_PROJECTIONS.index(usual)]
+            declared = f"{module}.{expert}.{projection}.{word}"
+            if declared not in result:  # otherwise it stays, and is refused as unread
+                result[declared] = replace(result.pop(name), name=declared)
+    return result
+
+
+def _require_scales(stacks: ExpertStacks, tensors: Mapping[str, Tensor]) -> None:
+    endings = [
+        each for each, word in _WORDS.items() if word in ("weight_scale", "weight_scale_inv")
+    ]
+    for stack in (f"{stacks.module}.{_GATE_UP}", f"{stacks.module}.{_DOWN}"):
+        codes = tensors.get(stack) or tensors.get(f"{stack}_blocks")
+        has_scales = any(stack + ending in tensors for ending in endings)
+        if codes and codes.raw().dtype in (E4M3, np.uint8) and not has_scales:
+            raise InvalidArgument(
+                f"the checkpoint is incomplete: the stack {codes.name} has no scales beside it; "
+                "download it again, or use the 16-bit original"
+            )
+
+
+def _refuse_repacked(stacks: ExpertStacks, tensors: Mapping[str, Tensor]) -> None:
+    """llmcompressor's repack_moe orders gpt-oss's codes in one way and its biases in another."""
+    if tensor := tensors.get(f"{stacks.module}.{_GATE_UP}.weight_packed"):
+        raise InvalidArgument(
+            f"tensor {tensor.name}: compressed-tensors' packed stacks of experts are not "
+            f"supported; {_USE_INSTEAD}"
+        )
+
+
 def _find_transposed(stacks: ExpertStacks, tensors: Mapping[str, Tensor]) -> dict[str, bool]:
     """Shapes tell. A square stack lies as the other does, since both cannot be square."""
     matrices = {_GATE_UP: (2 * stacks.width, stacks.hidden), _DOWN: (stacks.hidden, stacks.width)}
     told = {}
-    for stack, matrix in matrices.items():
+    for stack, (rows, columns) in matrices.items():
         if (tensor := tensors.get(f"{stacks.module}.{stack}")) is None:
             continue
         shape = tensor.raw().shape
-        plain, swapped = (stacks.count, *matrix), (stacks.count, *matrix[::-1])
+        if tensor.raw().dtype == np.uint8:  # NVFP4, with two columns in a byte
+            columns = ceil_div(columns, 2)
+        plain, swapped = (stacks.count, rows, columns), (stacks.count, columns, rows)
         if shape not in (plain, swapped):
             raise InvalidArgument(
                 f"tensor {tensor.name}: expected shape {list(plain)} or {list(swapped)} from "
@@ -97,6 +151,8 @@ def _find_transposed(stacks: ExpertStacks, tensors: Mapping[str, Tensor]) -> dic
 def _by_rows(stacks: ExpertStacks, tensor: Tensor, transposed: bool) -> Array:
     """A view whose axes are the experts, any rows, and any columns."""
     values = tensor.raw()
+    if values.ndim == 0:  # one scale for all experts
+        return np.broadcast_to(values, stacks.count)
     if values.shape[:1] != (stacks.count,):
         raise InvalidArgument(
             f"tensor {tensor.name}: expected a stack of {stacks.count} experts from config.json, "
@@ -111,16 +167,22 @@ def _halves(
     stacks: ExpertStacks, name: str, values: Array, block_heights: Collection[int]
 ) -> tuple[Array, Array]:
     """The gate's rows and the up projection's. One scale for all rows serves both."""
-    rows = values.shape[1] if values.ndim > 1 else 1
+    if values.ndim == 1:
+        return values, values
+    rows, all_rows = values.shape[1], 2 * stacks.width
+    blocks = [height for height in block_heights if height > 1]
+    heights = [each for each in (1, *(blocks or [all_rows])) if ceil_div(all_rows, each) == rows]
+    if not heights:
+        raise InvalidArgument(
+            f"tensor {name}: expected a row for each of the {all_rows} gate and up rows from "
+            f"config.json, or for each block of them, got {rows}"
+        )
     if rows == 1:
         return values, values
-    has_blocks = rows < 2 * stacks.width
-    if has_blocks and (
-        stacks.interleaved or any(stacks.width % height for height in block_heights)
-    ):
+    if any(height > 1 and (stacks.interleaved or stacks.width % height) for height in heights):
         raise InvalidArgument(
             f"tensor {name}: a block of scales that holds both gate and up rows is not supported; "
-            "use a checkpoint with a tensor for each expert, or the 16-bit original"
+            f"{_USE_INSTEAD}"
         )
     if stacks.interleaved:
         return values[:, ::2], values[:, 1::2]

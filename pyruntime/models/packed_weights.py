@@ -8,8 +8,10 @@ from pyruntime.checkpoints.quantized.readers import find_source
 from pyruntime.checkpoints.quantized.rounding import rounded_source
 from pyruntime.checkpoints.quantized.source import Source
 from pyruntime.checkpoints.quantized.stored_linear import StoredLinear
+from pyruntime.checkpoints.stacks import ExpertStacks
 from pyruntime.checkpoints.tensors import StoredTensor
 from pyruntime.checkpoints.weights import Part, find_all
+from pyruntime.errors import InvalidArgument
 from pyruntime.kernels.arguments import Linear
 from pyruntime.layers.model import Model
 
@@ -18,6 +20,14 @@ def stored_sources(
     model: Model, quantization: Quantization, tensors: Mapping[str, StoredTensor]
 ) -> dict[str, Source]:
     """Those that a checkpoint holds packed, which the head may be too."""
+    if quantization.by_gptqmodel and any(
+        each.interleaved for each in find_all(model, ExpertStacks)
+    ):
+        # It names the halves of such a stack gate_proj and up_proj, though each holds both.
+        raise InvalidArgument(
+            "model: GPTQModel's form of experts whose gate and up rows alternate is not supported; "
+            "use the original checkpoint, or one from llmcompressor, auto-round or ModelOpt"
+        )
     sources = {}
     for part in _matrices(model, logits_too=True):
         linear = StoredLinear(part, tensors, quantization)

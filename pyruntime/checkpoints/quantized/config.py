@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from pyruntime.checkpoints.files import Settings
@@ -37,6 +37,7 @@ class Quantization:
     method: str  # a quant_method, "gptq_v2", or ON_LOAD
     schemes: tuple[Scheme, ...]
     ignored: tuple[str, ...] = ()
+    by_gptqmodel: bool = False
 
 
 ON_LOAD = "on load"
@@ -69,6 +70,9 @@ def read_quantization(config: Settings) -> Quantization | None:
     for transform in filter(settings.get, _TRANSFORM_KEYS):
         refuse(settings.source, f"a {transform} (rotated weights)")
     quantization = _METHODS[method.lower()](settings)
+    meta = settings.get("meta")
+    if isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")):
+        quantization = replace(quantization, by_gptqmodel=True)
     return quantization if quantization.schemes else None
 
 

@@ -81,8 +81,9 @@ class StoredLinear:
         self, tensor: StoredTensor, types: Collection[str], shapes: Collection[Shape]
     ) -> NoReturn:
         listed = " or ".join(str(list(shape)) for shape in shapes)
+        origin = "" if tensor.strides is None else ", cut from a stack of experts"
         raise InvalidArgument(
-            f"tensor {tensor.name}: expected {' or '.join(types)} of shape {listed} from "
+            f"tensor {tensor.name}{origin}: expected {' or '.join(types)} of shape {listed} from "
             f"config.json, got {tensor.type_code} {list(tensor.shape)}; use the config.json that "
             "was written with it, or the 16-bit original"
         )
