@@ -381,6 +381,9 @@ def make_model(name, **overrides):
             fan_in = parameter.shape[0 if config.model_type == "gpt2" else -1]
             values = noise / fan_in**0.5
         parameter.data.copy_(values)
+    for module in model.modules():
+        if hasattr(module, "limit"):  # transformers 5.17 ignores swiglu_limit
+            module.limit = config.swiglu_limit
     return model.eval()
 
 

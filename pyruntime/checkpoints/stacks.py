@@ -1,9 +1,8 @@
 """Experts that are stored in stacks, presented as a tensor for each expert and projection."""
 
 import itertools
-import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -15,8 +14,6 @@ from pyruntime.errors import InvalidArgument
 T = TypeVar("T", StoredTensor, GivenTensor)
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
-_USUAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_OF_ONE_EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(_USUAL_PROJECTIONS)})\.(\w+)")
 _USE_INSTEAD = "use a checkpoint with a tensor for each expert, or the 16-bit original"
 # The ending of a stack's name -> the last word in the names of an expert's own tensors.
 _WORDS = {
@@ -58,8 +55,7 @@ def unstack(
 
     `block_heights` are the numbers of rows that may share a scale.
     """
-    result = _with_declared_projections(tensors, layers, short_name)
-    by_name = {short_name(name): each for name, each in result.items()}
+    by_name, result = {short_name(name): each for name, each in tensors.items()}, dict(tensors)
     for stacks in layers:
         _refuse_repacked(stacks, by_name)
         _require_scales(stacks, by_name)
@@ -80,22 +76,6 @@ def unstack(
                         f"tensor {by_name[name].name} is also in the stack {tensor.name}"
                     )
                 result[name] = tensor.with_view(name, projections[projection][expert, ...])
-    return result
-
-
-def _with_declared_projections(
-    tensors: Mapping[str, T], layers: Collection[ExpertStacks], short_name: Callable[[str], str]
-) -> dict[str, T]:
-    """A writer that splits transformers' stacks gives the pieces the same names in any family."""
-    unusual = {each.module: each for each in layers if each.projections != _USUAL_PROJECTIONS}
-    result = dict(tensors)
-    for name in tensors if unusual else ():
-        if (match := _OF_ONE_EXPERT.fullmatch(short_name(name))) and match[1] in unusual:
-            module, expert, usual, word = match.groups()
-            projection = unusual[module].projections[_USUAL_PROJECTIONS.index(usual)]
-            declared = f"{module}.{expert}.{projection}.{word}"
-            if declared not in result:  # otherwise it stays, and is refused as unread
-                result[declared] = replace(result.pop(name), name=declared)
     return result
 
 

@@ -29,7 +29,7 @@ _UNUSED = (
     r"mtp\.",  # draft layers
     r"(.*\.)?(masked_bias|(causal_|attention_)?mask|(self_)?attn\.bias)$",  # masks
     r"(.*\.)?(rotary_emb\.|(\w*inv_freq|freqs_cis|(cos|sin)_cached)$)",  # rotary buffers
-    r".*\.(k|v|q|kv|prob)_scale$",  # the scales of a quantised cache
+    r".*\.(k|v|q|kv|prob|[kv]_proj\.output)_scale$",  # the scales of a quantised cache
 )
 
 

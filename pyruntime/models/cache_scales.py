@@ -27,8 +27,10 @@ def with_fp8_cache(model: Model, tensors: Mapping[str, StoredTensor]) -> Model:
     blocks = []
     for block in model.blocks:
         assert isinstance(block.mixer, Attention | LatentAttention)
+        owner = block.mixer.cache.owner
+        filler = block.mixer if owner is None else model.blocks[owner].mixer
         # Writers do not say whether they measured a latent or its expansion. It is normed anyway.
-        own = _beside(block.mixer, tensors) if isinstance(block.mixer, Attention) else []
+        own = _beside(filler, tensors) if isinstance(filler, Attention) else []
         scales = CacheScales(_scale("k", own), _scale("v", own)) if own else CacheScales()
         mixer = dataclasses.replace(block.mixer, cache_scales=scales)
         blocks.append(dataclasses.replace(block, mixer=mixer))

@@ -46,5 +46,10 @@ MIXTRAL = replace(
         "num_experts_per_tok": 2,
     },
     spellings={"moe_intermediate_size": "intermediate_size"},
-    renames={".mlp.": ".block_sparse_moe."},
+    renames={
+        ".mlp.": ".block_sparse_moe.",
+        ".gate_proj.": ".w1.",
+        ".up_proj.": ".w3.",
+        ".down_proj.": ".w2.",
+    },
 )

@@ -162,6 +162,19 @@ def test_the_output_scales_of_autofp8_serve_only_the_cache(
     assert not caplog.messages
 
 
+def test_output_scales_may_stand_beside_unquantised_projections(tiny, tmp_path):
+    named = {f"{ATTENTION}.k_proj.output_scale": 0.5, f"{ATTENTION}.v_proj.output_scale": 2.0}
+    assert scales_of(with_tensors(tiny("llama")[0], tmp_path, named))[-1] == CacheScales(0.5, 2)
+
+
+def test_a_layer_that_reads_anothers_cache_takes_that_ones_scales(tiny, tmp_path):
+    folder, at = tiny("gemma4-e2b")[0], "model.language_model.layers"
+    named = {f"{at}.{layer}.self_attn.kv_scale": 2.0**-layer for layer in range(5)}
+    stored = StoredModel(with_tensors(folder, tmp_path, named))
+    blocks = with_fp8_cache(stored.architecture.model, stored.cache_scales()).blocks
+    assert [block.mixer.cache_scales.key for block in blocks] == [1, 0.5, 0.25, 0.5, 0.5, 0.25]
+
+
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
