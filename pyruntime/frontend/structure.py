@@ -87,6 +87,12 @@ class AnswerStructure:
                 return bisect.bisect_left(ends, start + len(mark)) + 1
         return len(tokens)
 
+    def with_thinking_switch(self, template_args: dict[str, Any]) -> dict[str, Any]:
+        """With enable_thinking also under the name that this format's template reads."""
+        if "enable_thinking" not in template_args:
+            return template_args
+        return {self._format.thinking_switch: template_args["enable_thinking"], **template_args}
+
     def build_compiler(self) -> None:
         """Do now what the first grammar would. If it cannot be done, that one will say why."""
         with contextlib.suppress(InvalidArgument):

@@ -130,8 +130,6 @@ def thinking_options(effort: str | None, template_args: Json, budget: int | None
     if effort not in (None, "none"):
         variables["reasoning_effort"] = effort
     variables |= template_args
-    if "enable_thinking" in variables:  # DeepSeek V3.1 has another name for it
-        variables.setdefault("thinking", variables["enable_thinking"])
     is_on = variables.get("enable_thinking") or variables.get("thinking")
     if effort == "none" and budget is None and not is_on:
         budget = 0  # for the models that think whatever their template is told

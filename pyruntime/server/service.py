@@ -163,7 +163,8 @@ class Service:
         if (count := len(given.get("stop", ()))) > MAX_STOP_STRINGS:
             raise InvalidArgument(f"stop: {count} strings are over the limit of {MAX_STOP_STRINGS}")
         if is_conversation(request.prompts[0]):
-            given["template_args"] = self._template_args | given.get("template_args", {})
+            own = self.client.structure.with_thinking_switch(given.get("template_args", {}))
+            given["template_args"] = self._template_args | own
         if (budget := given.get("max_thinking_tokens", 0)) > 0:
             # The job is made to run to the end of the context, so the library cannot tell this.
             given["max_thinking_tokens"] = binding_budget(

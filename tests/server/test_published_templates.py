@@ -120,3 +120,13 @@ def test_messages(server, second_prompt, stream):
     usage = message(server, stream, messages=history, **fields).usage
     count = usage.input_tokens + usage.cache_read_input_tokens
     assert count == server.ok("/tokenize", second_prompt)["count"]
+
+
+def test_an_effort_leaves_another_templates_thinking_variable_alone(tmp_path):
+    """Granite's reads it too, and then asks for marks that no format here removes."""
+    save_scripted(tmp_path, template="{{ 'Think first. ' if thinking }}{{ messages[0].content }}")
+    with serving(tmp_path) as server:
+        plain = server.prompt_of({"messages": ASKED})
+        assert server.prompt_of({"messages": ASKED, "reasoning_effort": "low"}) == plain
+        asked = {"messages": ASKED, "chat_template_kwargs": {"thinking": True}}
+        assert server.prompt_of(asked) == f"Think first. {plain}"

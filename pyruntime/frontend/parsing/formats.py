@@ -57,6 +57,7 @@ class MessageFormat:
     leading_newline: bool = False  # the model writes one first, even before it opens its reasoning
     # Set where every part of the output has a header that says what it is, and one of these ends.
     channel_ends: tuple[str, ...] = ()
+    thinking_switch: str = "enable_thinking"  # the template's variable
 
     def open_thinking(self, prompt_end: str) -> tuple[str, str] | None:
         """The marks of the thinking block that the prompt ends by opening, if it does."""
@@ -119,6 +120,7 @@ _ROWS = (
     MessageFormat(
         "deepseek-v3.1",
         signs=("<｜tool▁sep｜>",),
+        thinking_switch="thinking",
         calls=CallSyntax(
             starts=("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",),
             after_name="<｜tool▁sep｜>",
