@@ -17,20 +17,22 @@ def model_bytes(planned: Model, dtype: np.dtype) -> int:
 def too_large(gpu: int, planned: Model, dtype: np.dtype, needed: int, free: int) -> OutOfMemory:
     """`needed` includes the weights of `planned`."""
     weights = model_bytes(planned, dtype)
-    room = free - (needed - weights)
-    advice = "Lower kv_cache_bytes, max_batch_size or max_step_tokens"
+    room, advice = free - (needed - weights), [f"The weights take {weights:,} bytes"]
     if room > 0:
-        advice = f"The weights take {weights:,} bytes, and there is room for {room:,}"
-        advice += "" if packed_bytes(planned) else _quantization_that_fits(planned, dtype, room)
+        advice[0] += f", and there is room for {room:,}"
+    if weights < free:
+        advice.append("A lower kv_cache_bytes, max_batch_size or max_step_tokens makes more room")
+    if room > 0 and not packed_bytes(planned):
+        advice += _quantization_that_fits(planned, dtype, room)
     return OutOfMemory(
         f"GPU {gpu} has too little memory: {needed:,} bytes are needed for the weights, working "
-        f"memory and KV cache, and {free:,} are free. {advice}"
+        f"memory and KV cache, and {free:,} are free. {'. '.join(advice)}"
     )
 
 
-def _quantization_that_fits(model: Model, dtype: np.dtype, room: int) -> str:
+def _quantization_that_fits(model: Model, dtype: np.dtype, room: int) -> list[str]:
     for name, scheme in ON_LOAD_SCHEMES.items():
         sources = random_sources(model, Quantization(ON_LOAD, (scheme,)), prefix="")
         if (size := model_bytes(plan_packed(model, sources), dtype)) <= room:
-            return f'. With quantization="{name}" on the cuda back end they take {size:,}'
-    return ""
+            return [f'With quantization="{name}" on the cuda back end the weights take {size:,}']
+    return []
