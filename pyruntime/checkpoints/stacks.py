@@ -95,7 +95,8 @@ def _require_scales(stacks: ExpertStacks, tensors: Mapping[str, Tensor]) -> None
 
 def _refuse_repacked(stacks: ExpertStacks, tensors: Mapping[str, Tensor]) -> None:
     """llmcompressor's repack_moe orders gpt-oss's codes in one way and its biases in another."""
-    if tensor := tensors.get(f"{stacks.module}.{_GATE_UP}.weight_packed"):
+    stack = f"{stacks.module}.{_GATE_UP}"
+    if tensor := tensors.get(f"{stack}.weight_packed") or tensors.get(f"{stack}_packed"):
         raise InvalidArgument(
             f"tensor {tensor.name}: compressed-tensors' packed stacks of experts are not "
             f"supported; {_USE_INSTEAD}"

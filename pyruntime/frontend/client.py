@@ -222,11 +222,12 @@ class Client:
         if not isinstance(bias, Mapping | None):
             bias = _BIAS_ROW.convert(bias)
         banned = [form for word in options.bad_words for form in self.tokenizer().word_forms(word)]
+        suppressed = [(token,) for token in self._stored.architecture.suppressed_ids]
         shared: dict[str, Any] = {
             "vocab_size": vocab_size,
             "max_new_tokens": max(options.max_new_tokens, 1),
             "end_ids": () if options.ignore_eos else self._end_ids,
-            "bad_words": checked_words(banned, "bad_words"),
+            "bad_words": checked_words([*banned, *suppressed], "bad_words"),
             "stops_span_prompt": False,
             "embedding_bias": checked_bias(bias, vocab_size),
             "names": _NAMES,

@@ -57,7 +57,7 @@ class Block:
 def refuse_gpu(what: str) -> NoReturn:
     """For the `check` of a sublayer that has no kernels."""
     raise InvalidArgument(
-        f"backend: {what} does not run on a GPU yet; choose the cpu back end for this model"
+        f"backend: this model has {what}, which does not run on a GPU yet; choose the cpu back end"
     )
 
 

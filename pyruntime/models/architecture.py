@@ -43,6 +43,7 @@ class Architecture:
     context: int  # the default of max_sequence_length
     longest_context: int  # its limit
     end_ids: tuple[int, ...]
+    suppressed_ids: tuple[int, ...]  # which the checkpoint says are never to be generated
     dtype: np.dtype  # of the stored weights that are not quantised
     quantization: Quantization | None
 
@@ -110,7 +111,11 @@ def read_architecture(
         tied=settings.flag("tie_word_embeddings"),
         context=min((table.context for table in tables), default=positions),
         longest_context=min((table.longest_context for table in tables), default=positions),
-        end_ids=_read_end_ids(generation, vocab_size) or _read_end_ids(settings, vocab_size),
+        end_ids=(
+            _read_ids(generation, "eos_token_id", vocab_size)
+            or _read_ids(settings, "eos_token_id", vocab_size)
+        ),
+        suppressed_ids=_read_ids(generation, "suppress_tokens", vocab_size),
         dtype=_DTYPES.get(str(settings.get("dtype", settings.get("torch_dtype"))), FLOAT32),
         quantization=read_quantization(settings),
     )
@@ -129,10 +134,10 @@ def _text_side(wrapper: Multimodal, outer: Settings) -> tuple[Family, dict[str, 
     return replace(family, prefix=wrapper.prefix, unused=family.unused + wrapper.towers), values
 
 
-def _read_end_ids(settings: Settings, vocab_size: int) -> tuple[int, ...]:
-    value = settings.get("eos_token_id", [])
+def _read_ids(settings: Settings, key: str, vocab_size: int) -> tuple[int, ...]:
+    value = settings.get(key, [])
     ids = value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in ids):
-        settings.refuse("eos_token_id", "a token id or a list of them")
-    # An id that the model cannot produce ends nothing.
+        settings.refuse(key, "a token id or a list of them")
+    # An id that the model cannot produce has no effect.
     return tuple(token for token in dict.fromkeys(ids) if 0 <= token < vocab_size)

@@ -140,6 +140,7 @@ GEMMA4_TEXT = Family(
         "num_local_experts": "num_experts",
         "num_experts_per_tok": "top_k_experts",
     },
+    renames={".moe.experts.": ".experts."},
     unused_by_config=unused_keys_and_values,
     reads_per_layer_config=True,
     overflows_float16=True,

@@ -189,7 +189,7 @@ def test_a_draft_layer_after_the_last_is_skipped(tiny, tmp_path, caplog):
 def test_a_gpu_is_refused_before_any_weights(tiny, monkeypatch, backend, family, cause):
     folder = tiny(family)[0]
     monkeypatch.setattr(Checkpoint, "open_tensors", None)
-    with pytest.raises(InvalidArgument, match=f"{cause} does not run on a GPU yet; choose the cpu"):
+    with pytest.raises(InvalidArgument, match=f"{cause}, which does not run on a GPU yet; choose"):
         Executor(folder, backend)
 
 

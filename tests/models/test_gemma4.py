@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pyruntime import Executor, InvalidArgument
+from pyruntime import LLM, Executor, InvalidArgument
 from pyruntime.checkpoints.weights import parts_of
 from pyruntime.dtypes import BFLOAT16
 from pyruntime.models.architecture import read_architecture
@@ -22,8 +22,9 @@ from tests.generating import (
     respond,
 )
 from tests.jobs import job_limits
-from tests.quantized.files import TOKENS, logits_of, read_tensors
-from tests.tiny import make_config
+from tests.quantized.files import TOKENS, logits_of, read_tensors, save_as_fp8
+from tests.support import assert_close
+from tests.tiny import GEMMA4_FAMILIES, make_config
 
 
 @pytest.mark.parametrize("model_type", ["gemma4_text", "gemma4_unified_text"])
@@ -90,6 +91,40 @@ def test_groups_of_one_window_and_a_crowded_cache_equal_transformers(tiny, limit
         requests = [make_request(each, 14, return_generation_logits=True) for each in prompts]
         for prompt, handle in zip(prompts, list(map(executor.submit, requests)), strict=True):
             assert_response_equals(handle.result(), model, prompt, "float32")
+
+
+def test_the_checkpoints_suppressed_tokens_are_never_generated(tiny, tmp_path):
+    (folder, model), prompt = tiny("gemma4"), random_prompt(9)
+    with LLM(folder, "cpu", **SMALL) as llm:
+        suppressed = sorted(set(llm.generate(prompt, 6)[0].token_ids))
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": suppressed}))
+    options = {"suppress_tokens": suppressed, "max_new_tokens": 6, "do_sample": False}
+    expected = model.generate(torch.tensor([prompt]), **options)[0, 9:].tolist()
+    with LLM(tmp_path, "cpu", **SMALL) as llm:
+        assert llm.generate(prompt, 6)[0].token_ids == expected
+    assert not set(expected) & set(suppressed)
+
+
+@pytest.mark.parametrize("family", GEMMA4_FAMILIES)
+def test_an_fp8_checkpoint_equals_its_floats(tiny, tmp_path, family):
+    packed, floats = save_as_fp8(tiny(family)[0], tmp_path)
+    assert_close(logits_of(packed), logits_of(floats), 1e-4)
+
+
+def test_experts_may_be_stored_one_by_one_in_a_module_called_moe(tiny, tmp_path):
+    folder, model = tiny("gemma4-moe")
+    tensors = read_tensors(folder)
+    for name in [name for name in tensors if name.endswith(".experts.down_proj")]:
+        at = name.removesuffix(".experts.down_proj")
+        gates, ups = tensors.pop(f"{at}.experts.gate_up_proj").chunk(2, dim=1)
+        for kind, stack in {"gate": gates, "up": ups, "down": tensors.pop(name)}.items():
+            for expert, matrix in enumerate(stack):
+                tensors[f"{at}.moe.experts.{expert}.{kind}_proj.weight"] = matrix.clone()
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert any(".moe." in name for name in tensors)
+    assert_logits_equal(logits_of(tmp_path), model, TOKENS, "float32")
 
 
 def test_virtual_tokens_are_refused_where_layers_have_embeddings(tiny):

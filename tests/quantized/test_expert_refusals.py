@@ -69,6 +69,8 @@ def test_the_stacks_of_llmcompressor_s_repack_moe(tmp_path):
     source, stack = WRITTEN_EXPERTS / "gpt-oss-modelopt-fp8", f"{EXPERTS}.gate_up_proj"
     packed = {stack: None, f"{stack}.weight_packed": torch.ones(3, 32, 4, dtype=torch.int32)}
     assert_refused(source, tmp_path, packed, "gate_up_proj.weight_packed: .* not supported")
+    packed[f"{stack}_packed"] = packed.pop(f"{stack}.weight_packed")
+    assert_refused(source, tmp_path, packed, "gate_up_proj_packed: .* not supported")
     widened = {stack: read_tensors(source)[stack].bfloat16()}  # FP8 codes, which need their scale
     assert_refused(source, tmp_path, widened, "experts.0.gate_proj.*scale would change the result")
 
