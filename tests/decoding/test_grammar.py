@@ -149,7 +149,7 @@ def test_a_real_vocabulary_allows_what_a_model_writes(hub_model):
         "hermes": f"<think>\nA call.\n</think>\n\n<tool_call>\n{call}\n</tool_call>",
         "qwen-xml": f"<tool_call>\n<function=run>\n<parameter=code>\n{code}\n</parameter>\n"
         "</function>\n</tool_call>",
-        "gemma4": f'<|tool_call>call:run{{code:<|"|>{code}<|"|>}}<tool_call|>',
+        "gemma-4": f'<|tool_call>call:run{{code:<|"|>{code}<|"|>}}<tool_call|>',
     }.items():
         grammar = build_grammar(FORMATS[name], "", vocabulary.added, tools=tools, tool_choice="run")
         ids = [*vocabulary.encode(text), *vocabulary.end_ids]

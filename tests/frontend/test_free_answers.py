@@ -73,7 +73,7 @@ def test_every_call_of_a_strict_tool_fits(name, vocabulary, validate):
     ("name", "text"),
     [
         ("llama4", '[note(z=-1.5, a=[{"b": None, "c": "\\n"}, True])]'),
-        ("gemma4", '<|tool_call>call:note{z:-1.5,a:[{b:null,c:<|"|>\n<|"|>},true]}<tool_call|>'),
+        ("gemma-4", '<|tool_call>call:note{z:-1.5,a:[{b:null,c:<|"|>\n<|"|>},true]}<tool_call|>'),
     ],
 )
 def test_a_tool_beside_a_strict_one_takes_any_arguments(name, text, vocabulary):

@@ -166,7 +166,7 @@ def test_required_allows_several_calls_and_a_name_one(name, vocabulary):
     ("name", "text"),
     [
         ("llama4", '[f(n=1, on=True, rows=[{"a": None}, {"a": "x"}])]'),
-        ("gemma4", '<|tool_call>call:f{n:1,on:true,rows:[{a:null},{a:<|"|>x<|"|>}]}<tool_call|>'),
+        ("gemma-4", '<|tool_call>call:f{n:1,on:true,rows:[{a:null},{a:<|"|>x<|"|>}]}<tool_call|>'),
         (
             "qwen-xml",
             "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n<parameter=on>\nTrue\n"
@@ -209,7 +209,7 @@ def test_free_output_needs_no_grammar():
     assert build_grammar(FORMATS["plain"], "", {}, tools=unenforceable, tool_choice="none") is None
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm-4.7", "llama4", "gemma4"])
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm-4.7", "llama4", "gemma-4"])
 def test_an_agents_many_tools_are_served(name, vocabulary):
     text = {"type": "string", "description": "x" * 600}
     tools = [tool(f"tool{index}", path=text, body=text) for index in range(78)]

@@ -96,7 +96,7 @@ _ROWS = (
         ),
     ),
     MessageFormat(
-        "gemma4",
+        "gemma-4",
         signs=("<|tool_call>",),
         thinking=(("<|channel>thought\n", "<channel|>"),),
         calls=CallSyntax(
@@ -145,7 +145,7 @@ _ROWS = (
         ),
     ),
     MessageFormat(
-        "granite",
+        "granite-3",
         signs=("<|tool_call|>", "<|start_of_role|>"),
         calls=CallSyntax(
             # The template asks for the token, but Granite 3.1 spells out a tag instead.

@@ -17,7 +17,7 @@ OUR_FORMATS = {
     "deepseek-v3": "deepseek-v3",
     "deepseek-v31": "deepseek-v3.1",
     "gpt-oss": "gpt-oss",
-    "gemma4": "gemma4",
+    "gemma4": "gemma-4",
     "glm45-newline": "glm-4.5",
     "glm": "glm-4.7",
 }

@@ -23,12 +23,12 @@ SAVE = {
     "llama3": f'{{"name": "save", "parameters": {ARGUMENTS}}}',
     "llama4": '[save(text="one two three")]',
     "mistral-v3": f'[TOOL_CALLS] [{{"name": "save", "arguments": {ARGUMENTS}}}]',
-    "granite": f'<|tool_call|>[{{"name": "save", "arguments": {ARGUMENTS}}}]',
+    "granite-3": f'<|tool_call|>[{{"name": "save", "arguments": {ARGUMENTS}}}]',
     "mistral-v11": f"[TOOL_CALLS]save[ARGS]{ARGUMENTS}",
     "deepseek-v3": DEEPSEEK.format(f"function<｜tool▁sep｜>save\n```json\n{ARGUMENTS}\n```"),
     "deepseek-v3.1": DEEPSEEK.format(f"save<｜tool▁sep｜>{ARGUMENTS}"),
     "gpt-oss": f"<|channel|>commentary to=functions.save <|constrain|>json<|message|>{ARGUMENTS}",
-    "gemma4": '<|tool_call>call:save{text:<|"|>one two three<|"|>}<tool_call|>',
+    "gemma-4": '<|tool_call>call:save{text:<|"|>one two three<|"|>}<tool_call|>',
 }
 
 
@@ -142,7 +142,7 @@ def test_a_word_after_glms_mark_begins_no_call(name, text, content):
 @pytest.mark.parametrize("start", ["<tool_call>", "<|tool_call|>", "<|tool_call|>\n"])
 def test_granite_names_a_tool_after_its_arguments(start):
     text = start + '[{"arguments": {"a": 1}, "name": "add"}, {"arguments": {}, "name": "now"}]'
-    message, _ = parse("granite", text, TOOLS, special=["<|tool_call|>"])
+    message, _ = parse("granite-3", text, TOOLS, special=["<|tool_call|>"])
     assert message == ("", "", [("add", {"a": 1}), ("now", {})])
 
 
@@ -190,7 +190,7 @@ def test_a_call_after_a_malformed_one_is_read():
         ("glm-4.5", "<|assistant|>\n<think></think>", "\nYes", ""),
         ("glm-4.7", "<|assistant|><think>", "Hm.</think>Yes", "Hm."),
         ("glm-4.7", "<|assistant|></think>", "Yes", ""),
-        ("gemma4", "<|channel>thought\n", "Hm.<channel|>Yes", "Hm."),
+        ("gemma-4", "<|channel>thought\n", "Hm.<channel|>Yes", "Hm."),
         ("gpt-oss", "<|channel|>final<|message|>", "Yes", ""),
     ],
 )
@@ -223,9 +223,13 @@ def test_no_text_is_held_to_be_read_again(name, filler):
         ("<|start_header_id|>{{ message.role }}", "plain"),
         ("<|start_header_id|>{{ message.tool_calls }}", "llama3"),
         ("<|header_start|>{{ message.tool_calls }}", "llama4"),
-        ("<|start_of_role|> <|tool_call|>", "granite"),
+        ("<|start_of_role|> <|tool_call|>", "granite-3"),
         ("<|start_of_role|> <tool_call>", "hermes"),
-        *((text, name) for name, text in SAVE.items() if not name.startswith(("llama", "granite"))),
+        *(
+            (text, name)
+            for name, text in SAVE.items()
+            if not name.startswith(("llama", "granite-3"))
+        ),
     ],
 )
 def test_the_template_chooses_the_format(source, name):
