@@ -6,6 +6,7 @@ from typing import Self
 from pyruntime.checkpoints.weights import Weight
 from pyruntime.dtypes import Array
 from pyruntime.kernels.arguments import Linear, Norm
+from pyruntime.layers.embedding import Embedding
 from pyruntime.layers.norms import rms_norm
 from pyruntime.layers.sizes import Sizes
 from pyruntime.layers.step import Step
@@ -15,7 +16,7 @@ from pyruntime.layers.step import Step
 class LayerEmbeddings:
     """Each is the sum of a table's entry and a projection of the first hidden state."""
 
-    table: Array  # [vocabulary, layers * width]
+    table: Embedding  # whose rows have layers * width values
     projection: Linear
     norm: Norm
 
@@ -23,19 +24,18 @@ class LayerEmbeddings:
     def declare(cls, sizes: Sizes, vocabulary: int, width: int) -> Self:
         rows = sizes.layers * width
         projection = Weight.whole("per_layer_model_projection.weight", rows, sizes.hidden)
+        table_sizes = replace(sizes, vocabulary=vocabulary, hidden=rows)
         return cls(
-            Weight.whole("embed_tokens_per_layer.weight", vocabulary, rows),
+            Embedding.declare("embed_tokens_per_layer", table_sizes, scale=width**0.5),
             Linear(projection, scale=sizes.hidden**-0.5),
             rms_norm("per_layer_projection_norm", replace(sizes, hidden=width)),
         )
 
     def __call__(self, step: Step, hidden: Array) -> Array:
         """[tokens, layers, width]"""
-        backend, width = step.backend, len(self.norm.weight)
-        shape, scale = (len(hidden), -1, width), float(self.table.dtype.type(width**0.5))
-        entries = backend.embed(step.ids, step.caches[0].batch, self.table, None, None, scale)
+        backend, shape = step.backend, (len(hidden), -1, len(self.norm.weight))
         projected = backend.linear(hidden, self.projection).reshape(shape)
-        return backend.normalize(projected, self.norm, entries.reshape(shape)) * 0.5**0.5
+        return backend.normalize(projected, self.norm, self.table(step).reshape(shape)) * 0.5**0.5
 
 
 @dataclass(frozen=True)
