@@ -37,8 +37,10 @@ class Config(Settings):
     ) -> None:
         super().__init__(values, "config.json")
         self._spellings = spellings
-        self._key: Callable[[str], str] = lambda name: spellings.get(name, name)
         self._max_sequence_length = max_sequence_length
+
+    def _key(self, usual: str) -> str:
+        return self._spellings.get(usual, usual)
 
     def of_layer(self, layer: int, keys: Sequence[str], default: Mapping[str, Any]) -> "Config":
         """With the layer's own values of `keys`: per_layer_config's, or else `default`."""
