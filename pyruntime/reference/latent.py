@@ -11,7 +11,7 @@ import numpy as np
 from pyruntime.dtypes import FLOAT32
 from pyruntime.kernels.arguments import CacheScales, Latent, LoraBank, TokenBatch
 from pyruntime.reference.norm import normalize
-from pyruntime.reference.packed import float_pieces
+from pyruntime.reference.packed import as_floats
 from pyruntime.reference.rotary import append, rotate
 
 # What the adapters add to the expansion, and each token's adapter slot.
@@ -59,7 +59,7 @@ def _expansions(
     latent: Latent, adapters: Adapters
 ) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
     """The tokens of each adapter, and their matrix as [heads, plain + value, latent]."""
-    matrix = np.concatenate([*float_pieces(latent.expansion.weight)])
+    matrix = as_floats(latent.expansion.weight)
     shape = (-1, latent.plain_size + latent.value_size, matrix.shape[1])
     if adapters is None:
         yield slice(None), matrix.reshape(shape)

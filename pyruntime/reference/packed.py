@@ -43,11 +43,19 @@ def dequantize(matrix: PackedMatrix, rows: slice = slice(None)) -> np.ndarray:
 
 def multiply(x: np.ndarray, weight: Matrix, rows: range | None = None) -> np.ndarray:
     """x W^T for float32 `x`, which is never rounded. W is `weight`, or these rows of it."""
-    products = [x @ piece.T for piece in float_pieces(weight, rows)]
-    return products[0] if len(products) == 1 else np.concatenate(products, axis=1)
+    return _joined([x @ piece.T for piece in _float_pieces(weight, rows)], axis=1)
 
 
-def float_pieces(weight: Matrix, rows: range | None = None) -> Iterator[np.ndarray]:
+def as_floats(weight: Matrix) -> np.ndarray:
+    """All of it in float32, which is no copy if it is that already."""
+    return _joined([*_float_pieces(weight)], axis=0)
+
+
+def _joined(pieces: list[np.ndarray], axis: int) -> np.ndarray:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
+
+
+def _float_pieces(weight: Matrix, rows: range | None = None) -> Iterator[np.ndarray]:
     """The rows in float32 runs, at least one. A packed matrix is never unpacked as a whole."""
     start, stop = (0, len(weight)) if rows is None else (rows.start, rows.stop)
     if isinstance(weight, np.ndarray):
@@ -55,7 +63,7 @@ def float_pieces(weight: Matrix, rows: range | None = None) -> Iterator[np.ndarr
     elif isinstance(weight, Stack):
         for matrix in weight.matrices:
             if start <= len(matrix) and stop >= 0:
-                yield from float_pieces(matrix, range(max(start, 0), min(stop, len(matrix))))
+                yield from _float_pieces(matrix, range(max(start, 0), min(stop, len(matrix))))
             start, stop = start - len(matrix), stop - len(matrix)
     else:
         step = max(1, _PIECE_SIZE // max(1, weight.shape[1]))
