@@ -56,7 +56,7 @@ class Client:
         self._tokenizer = tokenizer = open_tokenizer(self._stored)
         self._end_ids = (tokenizer or self._stored.architecture).end_ids
         if tokenizer:
-            self.structure = AnswerStructure(
+            self._structure = AnswerStructure(
                 tokenizer, message_format, self.limits.vocab_size, masks
             )
         self._adapters = AdapterFolders(self._stored, self.limits.dtype, limits.max_adapters)
@@ -71,6 +71,11 @@ class Client:
             folder = self._stored.folder
             raise InvalidArgument(f"model: {folder} has no tokenizer.json, which text needs")
         return self._tokenizer
+
+    @property
+    def structure(self) -> AnswerStructure:
+        self.tokenizer()  # refuses a model that has none
+        return self._structure
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The options that the checkpoint's generation_config.json asks for."""

@@ -163,7 +163,6 @@ class Service:
         if (count := len(given.get("stop", ()))) > MAX_STOP_STRINGS:
             raise InvalidArgument(f"stop: {count} strings are over the limit of {MAX_STOP_STRINGS}")
         if is_conversation(request.prompts[0]):
-            self.client.tokenizer()  # refuses a model that has none
             own = self.client.structure.with_thinking_switch(given.get("template_args", {}))
             given["template_args"] = self._template_args | own
         if (budget := given.get("max_thinking_tokens", 0)) > 0:
