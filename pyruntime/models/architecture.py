@@ -19,6 +19,7 @@ from pyruntime.layers.lora_targets import LoraTarget
 from pyruntime.layers.model import Model
 from pyruntime.layers.rotary import RotaryTable
 from pyruntime.layers.sizes import Sizes
+from pyruntime.models.cache_scales import CACHE_SCALE_NAME
 from pyruntime.models.config import Config
 from pyruntime.models.family import Family, Multimodal
 from pyruntime.models.registry import FAMILIES
@@ -29,7 +30,8 @@ _UNUSED = (
     r"mtp\.",  # draft layers
     r"(.*\.)?(masked_bias|(causal_|attention_)?mask|(self_)?attn\.bias)$",  # masks
     r"(.*\.)?(rotary_emb\.|(\w*inv_freq|freqs_cis|(cos|sin)_cached)$)",  # rotary buffers
-    r".*\.(k|v|q|kv|prob|[kv]_proj\.output)_scale$",  # the scales of a quantised cache
+    rf"{CACHE_SCALE_NAME}$",  # read apart, and only for an FP8 cache
+    r".*\.(q|prob)_scale$",  # the other scales of quantised attention
 )
 
 

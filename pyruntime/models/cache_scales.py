@@ -13,13 +13,13 @@ from pyruntime.layers.model import Model
 
 # Writers put them in the attention module or in one of its projections. `kv_scale` serves both.
 # Older ones, such as AutoFP8, call them the scales of those projections' outputs.
-_NAME = re.compile(r".*\.((k|v|kv)_scale|[kv]_proj\.output_scale)")
+CACHE_SCALE_NAME = r".*\.((k|v|kv)_scale|[kv]_proj\.output_scale)"
 _LEAST, _MOST = 1e-12, 1e12  # well within what the kernels' float32 factors can hold
 _REMEDY = 'leave kv_cache_dtype at "auto", which needs no scales'
 
 
 def is_cache_scale(name: str) -> bool:
-    return _NAME.fullmatch(name) is not None
+    return re.fullmatch(CACHE_SCALE_NAME, name) is not None
 
 
 def with_fp8_cache(model: Model, tensors: Mapping[str, StoredTensor]) -> Model:
