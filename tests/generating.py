@@ -11,6 +11,7 @@ from tests.support import assert_close, relative_error
 
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt")]
 BACKENDS = ["cpu", *GPU_BACKENDS]
+LOGITS = {"return_context_logits": True, "return_generation_logits": True}
 SMALL = {
     "kv_cache_bytes": 32 << 20,
     "max_batch_size": 8,

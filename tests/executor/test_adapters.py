@@ -8,6 +8,7 @@ import pytest
 
 from pyruntime import Executor, InvalidArgument, QueueFull
 from tests.generating import (
+    LOGITS,
     SMALL,
     assert_logits_equal,
     assert_response_equals,
@@ -18,8 +19,6 @@ from tests.generating import (
 )
 from tests.support import relative_error
 from tests.tiny import save_peft_adapter
-
-LOGITS = {"return_context_logits": True, "return_generation_logits": True}
 
 
 def make_adapter(executor, model, folder, rank, targets="all-linear", **options):

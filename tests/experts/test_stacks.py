@@ -1,28 +1,19 @@
 """Every way in which a family's experts are stored gives the same model."""
 
 import copy
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from pyruntime import LLM, InvalidArgument
 from pyruntime.models.stored_model import StoredModel
 from tests.generating import SMALL, assert_logits_equal, respond
-from tests.quantized.files import TOKENS, logits_of, read_tensors
+from tests.quantized.files import TOKENS, logits_of, read_tensors, saved_with
 from tests.tiny import EXPERT_FAMILIES
 
 EXPERTS = "model.layers.0.mlp.experts"
 GATE_UP, DOWN = f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"
-
-
-def saved_with(tensors, source, target):
-    shutil.copytree(source, target, dirs_exist_ok=True)
-    kept = {name: each.contiguous().clone() for name, each in tensors.items() if each is not None}
-    save_file(kept, target / "model.safetensors")
-    return target
 
 
 def transposed(tensors):

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from pyruntime.checkpoints.weights import parts_of
 from pyruntime.layers.experts import Experts
 from pyruntime.models.architecture import read_architecture
 from tests.generating import (
+    LOGITS,
     SMALL,
     assert_logits_equal,
     assert_response_equals,
@@ -25,10 +25,9 @@ from tests.generating import (
     respond,
 )
 from tests.parallel.test_helix import check_against_one_rank, mixed_requests, serve
-from tests.quantized.files import TOKENS, logits_of, read_tensors
+from tests.quantized.files import TOKENS, logits_of, read_tensors, saved_with
 from tests.tiny import CPU_FAMILIES, make_config, save_tiny
 
-LOGITS = {"return_context_logits": True, "return_generation_logits": True}
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -168,9 +167,8 @@ def test_greedy_tokens_of_granite_equal_transformers(hub_model, pytestconfig):
 
 def test_a_draft_layer_after_the_last_is_skipped(tiny, tmp_path, caplog):
     folder, model = tiny("deepseek-v3")
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     draft = {"model.layers.3.eh_proj.weight": torch.ones(64, 128)}
-    save_file(read_tensors(folder) | draft, tmp_path / "model.safetensors")
+    saved_with(read_tensors(folder) | draft, folder, tmp_path)
     caplog.clear()
     logits = logits_of(tmp_path)
     assert not caplog.messages

@@ -12,6 +12,7 @@ from pyruntime.models.registry import FAMILIES as REGISTRY
 from tests.generating import (
     BACKENDS,
     GPU_BACKENDS,
+    LOGITS,
     SMALL,
     SMOLLM2,
     assert_logits_equal,
@@ -23,7 +24,6 @@ from tests.generating import (
 )
 from tests.tiny import FAMILIES, LONGROPE, NEWER_FAMILIES, make_model, save_peft_adapter, save_tiny
 
-LOGITS = {"return_context_logits": True, "return_generation_logits": True}
 CONFIGURATIONS = [
     ("cpu", "float32"),
     pytest.param("cuda", "float16", marks=pytest.mark.gpu),

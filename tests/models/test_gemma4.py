@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from pyruntime import LLM, Executor, InvalidArgument
 from pyruntime.checkpoints.weights import parts_of
@@ -22,7 +21,7 @@ from tests.generating import (
     respond,
 )
 from tests.jobs import job_limits
-from tests.quantized.files import TOKENS, logits_of, read_tensors, save_as_fp8
+from tests.quantized.files import TOKENS, logits_of, read_tensors, save_as_fp8, saved_with
 from tests.support import assert_close
 from tests.tiny import GEMMA4_FAMILIES, make_config
 
@@ -55,8 +54,7 @@ def test_keys_and_values_that_a_sharing_layer_stores_are_skipped(tiny, tmp_path,
     folder, model = tiny("gemma4-e2b")
     at = "model.language_model.layers.3.self_attn"
     unused = {f"{at}.k_proj.weight": torch.ones(16, 64), f"{at}.k_norm.weight": torch.ones(16)}
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    save_file(read_tensors(folder) | unused, tmp_path / "model.safetensors")
+    saved_with(read_tensors(folder) | unused, folder, tmp_path)
     caplog.clear()
     logits = logits_of(tmp_path)
     assert not caplog.messages
@@ -120,9 +118,8 @@ def test_experts_may_be_stored_one_by_one_in_a_module_called_moe(tiny, tmp_path)
         gates, ups = tensors.pop(f"{at}.experts.gate_up_proj").chunk(2, dim=1)
         for kind, stack in {"gate": gates, "up": ups, "down": tensors.pop(name)}.items():
             for expert, matrix in enumerate(stack):
-                tensors[f"{at}.moe.experts.{expert}.{kind}_proj.weight"] = matrix.clone()
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    save_file(tensors, tmp_path / "model.safetensors")
+                tensors[f"{at}.moe.experts.{expert}.{kind}_proj.weight"] = matrix
+    saved_with(tensors, folder, tmp_path)
     assert any(".moe." in name for name in tensors)
     assert_logits_equal(logits_of(tmp_path), model, TOKENS, "float32")
 

@@ -30,16 +30,20 @@ def read_tensors(folder):
     return {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
 
 
+def saved_with(tensors, source, target):
+    """A copy with only these tensors, less any that is None."""
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    kept = {name: each.contiguous().clone() for name, each in tensors.items() if each is not None}
+    save_file(kept, target / "model.safetensors")
+    return target
+
+
 def changed_copy(source, target, tensors=None, **settings):
     """A copy with other tensors and another quantization_config. None removes either."""
-
-    def merge(old, new):
-        return {key: value for key, value in (old | new).items() if value is not None}
-
-    shutil.copytree(source, target, dirs_exist_ok=True)
-    save_file(merge(read_tensors(source), tensors or {}), target / "model.safetensors")
+    saved_with(read_tensors(source) | (tensors or {}), source, target)
     config = json.loads((source / "config.json").read_text())
-    config["quantization_config"] = merge(config.get("quantization_config", {}), settings)
+    merged = config.get("quantization_config", {}) | settings
+    config["quantization_config"] = {key: each for key, each in merged.items() if each is not None}
     (target / "config.json").write_text(json.dumps(config))
     return target
 

@@ -1,11 +1,8 @@
 """kv_cache_dtype="fp8": its rounding, its scales, and the features on top of it."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from transformers import DynamicCache
 
 from pyruntime import Executor, InvalidArgument
@@ -24,7 +21,7 @@ from tests.generating import (
     respond,
 )
 from tests.parallel.test_helix import serve
-from tests.quantized.files import WRITTEN, logits_of, read_tensors, save_as_fp8
+from tests.quantized.files import WRITTEN, logits_of, read_tensors, save_as_fp8, saved_with
 from tests.support import assert_close, relative_error
 from tests.tiny import FAMILIES
 
@@ -47,10 +44,8 @@ class RoundingCache(DynamicCache):
 
 
 def with_tensors(source, target, tensors):
-    shutil.copytree(source, target, dirs_exist_ok=True)
     added = {name: torch.as_tensor(value) for name, value in tensors.items()}
-    save_file(read_tensors(source) | added, target / "model.safetensors")
-    return target
+    return saved_with(read_tensors(source) | added, source, target)
 
 
 def scales_of(folder):
