@@ -19,11 +19,15 @@ from pyruntime.memory.pinned_ring import Download
 from pyruntime.requests.job import ScoredTokens
 
 
+def needs_prompt_logits(chunk: Chunk) -> bool:
+    job = chunk.sequence.job
+    return chunk.start < len(job.prompt) and (job.return_context_logits or job.scored is not None)
+
+
 def needs_eager_step(chunk: Chunk) -> bool:
     job = chunk.sequence.job
-    return chunk.start < len(job.prompt) and (
-        job.return_context_logits or job.scored is not None or job.prompt_table is not None
-    )
+    has_virtuals = chunk.start < len(job.prompt) and job.prompt_table is not None
+    return has_virtuals or needs_prompt_logits(chunk)
 
 
 def is_sampled_separately(chunk: Chunk) -> bool:

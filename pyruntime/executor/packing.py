@@ -47,6 +47,12 @@ class PackedStep:
         unused = np.full(size, -1, np.int32)
         return cls([], [], unused, np.zeros(size, np.int32), unused, 0, 0 if has_runs else size)
 
+    def only(self, tokens: list[int]) -> Self:
+        """These tokens, as if each decoded. They begin with the steady batch's."""
+        rows, positions, slots = self.rows, self.positions, self.adapter_slots
+        columns = (rows[tokens], positions[tokens], slots[tokens])
+        return type(self)([], [], *columns, self.num_steady, len(tokens))
+
     @property
     def has_runs(self) -> bool:
         return self.num_decodes < len(self.rows)

@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from pyruntime.kernels import log_probs, lora, pages
 from pyruntime.kernels.arguments import VirtualTokens
 from pyruntime.kernels.loader import preload
 from pyruntime.kvcache.storage import KvCache
-from pyruntime.layers.model import Model
+from pyruntime.layers.model import Model, Wanted
 from pyruntime.layers.step import LoraInputs, Step
 from pyruntime.lora.banks import AdapterBanks
 from pyruntime.memory.pinned_ring import Download
@@ -55,7 +55,11 @@ class _Indices(NamedTuple):
     positions: Array
     adapter_slots: Array
     decoder_rows: Array
-    sampled_tokens: Array  # outside a graph, the token behind each row of the logits
+    places: Array  # of tokens that are picked out of a larger step
+
+    @classmethod
+    def view(cls, buffer: Array, size: int) -> "_Indices":
+        return cls(*buffer[: len(cls._fields) * size].reshape(-1, size))
 
 
 class Runner:
@@ -82,7 +86,10 @@ class Runner:
         }
         self._graphs: dict[tuple[int, bool, int], tuple[Replay, Array, Array]] = {}
         self._logits = device.empty((backend.padded(limits.logits_rows), vocab_size), FLOAT32)
-        self._indices = device.empty(len(_Indices._fields) * backend.max_tokens, np.int32)
+        self._indices, self._sampled_indices = (
+            device.empty(len(_Indices._fields) * tokens, np.int32)
+            for tokens in (backend.max_tokens, len(self._logits))
+        )
 
     def forward(self, step: StepPlan) -> Forwarded:
         """Queue the model, up to the logits."""
@@ -187,14 +194,14 @@ class Runner:
         has_runs, with_lora = packed.has_runs, packed.uses_adapters
         sizes = self._graph_sizes[has_runs]
         size = sizes[bisect.bisect_left(sizes, len(packed.rows))]
-        self._write_indices(size, packed, sampled, [])
+        self._write_indices(self._indices, size, packed, sampled)
         key = (size, has_runs, len(self._adapters.in_use) if with_lora else 0)
         if key in self._graphs:
             replay, logits, decoder_rows = self._graphs[key]
             replay()
             return Forwarded(sampled, logits, decoder_rows)
 
-        indices, logits = self._view_indices(size), self._logits[:size]
+        indices, logits = _Indices.view(self._indices, size), self._logits[:size]
         new_step = self._step_maker(indices, has_runs, with_lora)
         model, backend = self.model, self.backend
 
@@ -213,21 +220,33 @@ class Runner:
         for chunk, span in sampled:
             gathered.append(Sampled(chunk, range(len(tokens), len(tokens) + len(span))))
             tokens += span
-        size, count = backend.padded(len(packed.rows)), backend.padded(len(tokens))
-        self._write_indices(size, packed, gathered, tokens)
-        indices = self._view_indices(size)
+        size, count = backend.padded(len(packed.rows)), backend.padded(len(tokens) or 1)
+        self._write_indices(self._indices, size, packed, [])
+        self._write_indices(self._sampled_indices, count, packed.only(tokens), gathered, tokens)
+        picked, logits = _Indices.view(self._sampled_indices, count), self._logits[:count]
         virtuals = extras.virtual_tokens(self._device, model.embedding, packed, size)
         has_runs, with_lora = packed.num_decodes < size, packed.uses_adapters
+        step = self._step_maker(_Indices.view(self._indices, size), has_runs, with_lora, virtuals)()
         with backend.scratch():
-            hidden = model.forward(self._step_maker(indices, has_runs, with_lora, virtuals)())
-            extras.read_prompt_logits(backend, model.head, packed, hidden, self._logits)
+            if any(map(extras.needs_prompt_logits, packed.chunks)):
+                hidden = model.forward(step)
+                extras.read_prompt_logits(backend, model.head, packed, hidden, self._logits)
+                hidden = backend.gather_rows(hidden, picked.places)
+            else:
+                places = picked.places if tokens else picked.places[:0]
+                wanted = Wanted(places, self._step_maker(picked, False, with_lora)())
+                hidden = model.forward(step, wanted)
             if tokens:
-                wanted = backend.gather_rows(hidden, indices.sampled_tokens[:count])
-                backend.linear(wanted, model.head, out=self._logits[:count])
-        return Forwarded(gathered, self._logits[:count], indices.decoder_rows[:count])
+                backend.linear(hidden, model.head, out=logits)
+        return Forwarded(gathered, logits, picked.decoder_rows)
 
     def _write_indices(
-        self, size: int, packed: PackedStep, logits_rows: list[Sampled], tokens: list[int]
+        self,
+        buffer: Array,
+        size: int,
+        packed: PackedStep,
+        logits_rows: list[Sampled],
+        places: Sequence[int] = (),
     ) -> None:
         count, values = len(packed.rows), np.zeros((len(_Indices._fields), size), np.int32)
         indices = _Indices(*values)
@@ -235,8 +254,8 @@ class Runner:
         indices.positions[:count] = packed.positions
         indices.adapter_slots[:count], indices.adapter_slots[count:] = packed.adapter_slots, -1
         indices.decoder_rows[:] = _decoder_rows(size, packed.rows[: packed.num_steady], logits_rows)
-        indices.sampled_tokens[: len(tokens)] = tokens
-        self._device.write(self._indices[: values.size], values)
+        indices.places[: len(places)] = places
+        self._device.write(buffer[: values.size], values)
 
     def _upload_masks(
         self, size: int, sampled: list[Sampled], masks: Mapping[int, np.ndarray]
@@ -247,9 +266,6 @@ class Runner:
         bits, rows = np.concatenate([mask for _, mask in masked]), np.full(size, -1, np.int32)
         rows[[row for span, _ in masked for row in span]] = range(len(bits))
         return Masks(self._device.upload(rows), self._device.upload(bits))
-
-    def _view_indices(self, size: int) -> _Indices:
-        return _Indices(*self._indices[: len(_Indices._fields) * size].reshape(-1, size))
 
     def _step_maker(
         self,

@@ -45,8 +45,6 @@ def embed(
 
 
 def gather_rows(source: Array, indices: Array) -> Array:
-    out = cupy.empty((indices.size, source.shape[1]), source.dtype)
-    load(_GATHER)(
-        indices.size, _THREADS, out, source, indices, source.shape[1] * source.itemsize // 16
-    )
+    out = cupy.empty((indices.size, *source.shape[1:]), source.dtype)
+    load(_GATHER)(indices.size, _THREADS, out, source, indices, source.nbytes // len(source) // 16)
     return out

@@ -82,18 +82,17 @@ class Attention:
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
         backend, group, (pages, window, batch) = step.backend, step.group, step.caches[layer]
         tokens, head_size = len(hidden), self.head_size
-        qkv = step.linear(layer, "qkv", self.qkv, hidden).reshape(tokens, -1, head_size)
-        queries = self.prepare_queries(step, layer, qkv)
-        out = backend.empty((tokens, self.heads // group.shard.size, head_size), qkv.dtype)
+        queries = self.fill_cache(step, layer, hidden)
+        out = backend.empty((tokens, self.heads // group.shard.size, head_size), hidden.dtype)
         context = (pages, batch, window, self.score_scale)
         attend_across_ranks(
             backend, group, queries, *context, out, self.cache_scales, self.sink_logits
         )
         return step.linear(layer, "output", self.output, out.reshape(tokens, -1), residual)
 
-    def prepare_queries(self, step: Step, layer: int, qkv: Array) -> Array:
-        """Norm and turn the queries, and add the keys and values to the cache."""
+    def fill_cache(self, step: Step, layer: int, hidden: Array) -> Array:
         backend, (pages, _, batch) = step.backend, step.caches[layer]
+        qkv = step.linear(layer, "qkv", self.qkv, hidden).reshape(len(hidden), -1, self.head_size)
         if self.value_norm:
             qkv[:, -self.kv_heads :] = backend.normalize(qkv[:, -self.kv_heads :], self.value_norm)
         return backend.rotate_and_append(
@@ -110,8 +109,8 @@ class Attention:
 
     def check(self, ranks: int, on_gpu: bool) -> None:
         check_ranks_divide(self.heads, ranks)
-        if on_gpu and (self.value_norm or self.sink_logits):
-            refuse_gpu("attention with " + ("normed values" if self.value_norm else "sink logits"))
+        if on_gpu and self.value_norm:
+            refuse_gpu("attention with normed values")
         if on_gpu:
             check_head_size(self.head_size, "model")
 

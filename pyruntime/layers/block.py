@@ -36,6 +36,9 @@ class Mixer(Sublayer, Protocol):
     @property
     def cache(self) -> CacheSpec: ...
 
+    def fill_cache(self, step: Step, layer: int, hidden: Array) -> Array:
+        """The first part of a call: store what later tokens read, and return the queries."""
+
 
 @dataclass(frozen=True)
 class Block:

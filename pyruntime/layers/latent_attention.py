@@ -78,11 +78,8 @@ class LatentAttention:
 
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
         backend, group, (pages, window, batch) = step.backend, step.group, step.caches[layer]
-        tokens, cached, latent = len(hidden), self.cache.head_size, self.latent
-        compressed = step.linear(layer, "compress", self.compress, hidden)
-        backend.append_latent(compressed[:, -cached:], pages, batch, latent, self.cache_scales)
-
-        queries, adapters = compressed[:, :-cached], step.adapters(layer, "expansion")
+        tokens, latent = len(hidden), self.latent
+        queries, adapters = self.fill_cache(step, layer, hidden), step.adapters(layer, "expansion")
         if self.expand_queries:
             queries = step.linear(layer, "expand_queries", self.expand_queries, queries)
         queries = queries.reshape(tokens, self.heads, -1)
@@ -95,6 +92,13 @@ class LatentAttention:
         )
         values = backend.unfold_values(mixed, group.shard.rank * own_heads, latent, adapters)
         return step.linear(layer, "output", self.output, values.reshape(tokens, -1), residual)
+
+    def fill_cache(self, step: Step, layer: int, hidden: Array) -> Array:
+        (pages, _, batch), cached = step.caches[layer], self.cache.head_size
+        compressed = step.linear(layer, "compress", self.compress, hidden)
+        latents = compressed[:, -cached:]
+        step.backend.append_latent(latents, pages, batch, self.latent, self.cache_scales)
+        return compressed[:, :-cached]
 
     @property
     def cache(self) -> CacheSpec:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from pyruntime.backends.base import Backend
 from pyruntime.checkpoints.weights import Weight
@@ -14,6 +14,13 @@ from pyruntime.layers.block import Block, Sublayer
 from pyruntime.layers.embedding import Embedding
 from pyruntime.layers.layer_embeddings import LayerEmbeddings
 from pyruntime.layers.step import Step
+
+
+class Wanted(NamedTuple):
+    """Some of a step's tokens."""
+
+    tokens: Array  # int32: their places in it
+    step: Step  # of those alone
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,25 @@ class Model:
     def with_tied_head(self) -> Self:
         return replace(self, head=replace(self.head, weight=self.embedding.table))
 
-    def forward(self, step: Step) -> Array:
-        """The last hidden state of each token. Their keys and values join the step's caches."""
+    def forward(self, step: Step, wanted: Wanted | None = None) -> Array:
+        """The last hidden state of each token, or of those that are `wanted`.
+
+        Every token's keys and values join the caches. That is all the last layer does for the rest.
+        """
         hidden = self.embedding(step)
         if self.layer_embeddings:
             step = replace(step, layer_embeddings=self.layer_embeddings(step, hidden))
-        for layer, block in enumerate(self.blocks):
+        *earlier, last = self.blocks
+        for layer, block in enumerate(earlier):
             hidden = block(step, layer, hidden)
-        return hidden
+        if wanted:
+            last.mixer.fill_cache(step, len(earlier), hidden)
+            if not len(wanted.tokens):
+                return hidden[:0]
+            gather, own = step.backend.gather_rows, step.layer_embeddings
+            own = None if own is None else gather(own, wanted.tokens)
+            step, hidden = replace(wanted.step, layer_embeddings=own), gather(hidden, wanted.tokens)
+        return last(step, len(earlier), hidden)
 
     @property
     def sublayers(self) -> list[Sublayer]:

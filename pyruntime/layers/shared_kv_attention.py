@@ -25,9 +25,10 @@ class SharedKvAttention(Attention):
         )
         return cls(**vars(queries_only), owner=owner)
 
-    def prepare_queries(self, step: Step, layer: int, qkv: Array) -> Array:
+    def fill_cache(self, step: Step, layer: int, hidden: Array) -> Array:
+        queries = step.linear(layer, "qkv", self.qkv, hidden).reshape(len(hidden), self.heads, -1)
         batch = step.caches[layer].batch
-        return step.backend.rotate_queries(qkv, batch, self.rotary, self.query_norm)
+        return step.backend.rotate_queries(queries, batch, self.rotary, self.query_norm)
 
     @property
     def cache(self) -> CacheSpec:
