@@ -22,6 +22,13 @@ struct TokenBatch {
     return row < table_rows ? row : -1;
   }
 
+  // The page that takes a token's keys and values, or -1 if this rank stores none.
+  DEVICE int own_page(int token) const {
+    const int row = row_of(token), page = positions[token] / PAGE_SIZE;
+    const bool stored_here = row >= 0 && page % int(ranks) == rank;
+    return stored_here ? page_table[row * table_width + page / int(ranks)] : -1;
+  }
+
   // How many of this rank's entries lie before the context's page number `page`.
   DEVICE int entries_before(int page) const {
     return min(ceil_div(max(page - int(rank), 0), int(ranks)), int(table_width));

@@ -14,6 +14,11 @@ DEVICE void copy_async(u32 target, const void* source, bool valid) {
                : "memory");
 }
 
+DEVICE void store_shared(u32 target, uint4 values) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(values.x),
+               "r"(values.y), "r"(values.z), "r"(values.w));
+}
+
 // A hint, which GPUs before Hopper go without. Both numbers are multiples of 16.
 DEVICE void prefetch_to_l2(const void* source, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -28,6 +28,11 @@ DEVICE u64 matrix_descriptor(u32 address, u64 group_bytes = 1024, u64 slab_bytes
          SWIZZLE_128 << 62;
 }
 
+// The products read shared memory by another proxy than this thread has written it.
+DEVICE void show_stores_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -91,7 +96,8 @@ DEVICE void wait_products(float (&sum)[FRAGMENTS][4]) {
 // sum = (ADD ? sum : 0) + a b^T, with both in shared memory.
 template <typename T, bool ADD, int FRAGMENTS>
 DEVICE void product_with_transposed(float (&sum)[FRAGMENTS][4], u64 a, u64 b) {
-  static_assert(FRAGMENTS == 8 || FRAGMENTS == 16);
+  static_assert(FRAGMENTS == 4 || FRAGMENTS == 8 || FRAGMENTS == 16);
+  WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
   WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
   WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)));
 }

@@ -345,7 +345,7 @@ _GEMMA4_VARIANTS = {
     "gemma4-unified": ("gemma4_unified", {"text_config": {**_KEYS_AS_VALUES, "head_dim": 48}}),
 }
 GEMMA4_FAMILIES = tuple(_GEMMA4_VARIANTS)
-CPU_FAMILIES = EXPERT_FAMILIES + GEMMA4_FAMILIES  # which a GPU refuses
+CPU_FAMILIES = EXPERT_FAMILIES + GEMMA4_FAMILIES  # a GPU needs clearer routing, or refuses
 
 
 def make_config(name, **overrides):

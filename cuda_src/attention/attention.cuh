@@ -2,6 +2,7 @@
 // softmax for 16 query rows.
 #pragma once
 #include "../tensor_core.cuh"
+#include "merge.cuh"
 #include "plan.cuh"
 
 // [ROWS, HEAD_SIZE] in shared memory, cut into slabs of 64 columns. A row's 16-byte chunks are
@@ -90,17 +91,24 @@ struct OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights, in place. What was gathered before must then `shrink`.
-  DEVICE void exponentiate(Scores& scores, float (&shrink)[2], float scale) {
+  DEVICE float max_with(const Scores& scores, int half) const {
+    float new_max = max[half];
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; ++i) {
+      new_max = fmaxf(new_max, fmaxf(scores[i][2 * half], scores[i][2 * half + 1]));
+    }
+    return warp_max<4>(new_max);
+  }
+
+  // Turns scores into weights, in place. What was gathered before must then `shrink`. A warp that
+  // scores other keys for the same sums gives its maxima as `elsewhere`.
+  DEVICE void exponentiate(Scores& scores, float (&shrink)[2], float scale,
+                           const float2* elsewhere = nullptr) {
     const float to_log2 = scale * LOG2_E;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float new_max = max[half];
-#pragma unroll
-      for (int i = 0; i < KEYS / 8; ++i) {
-        new_max = fmaxf(new_max, fmaxf(scores[i][2 * half], scores[i][2 * half + 1]));
-      }
-      new_max = warp_max<4>(new_max);
+      float new_max = max_with(scores, half);
+      if (elsewhere) new_max = fmaxf(new_max, half ? elsewhere->y : elsewhere->x);
       const float base = new_max == minus_infinity() ? 0.0f : new_max, offset = -base * to_log2;
       shrink[half] = fast_exp2((max[half] - base) * to_log2);
       max[half] = new_max;
@@ -149,10 +157,12 @@ struct OnlineSoftmax {
 
   // Writes one half's normalised row and statistics, if `wanted`. The whole warp calls it.
   template <typename Out>
-  DEVICE void store(int half, bool wanted, Out* row, float2* stats, float scale) const {
-    const float total = warp_sum<4>(sum[half]);
+  DEVICE void store(int half, bool wanted, Out* row, float2* stats, float scale,
+                    float sink_logit = minus_infinity()) const {
+    AttentionState<1> state{max[half] * scale, warp_sum<4>(sum[half]), {1.0f}};
     if (!wanted) return;
-    const float factor = total == 0.0f ? 0.0f : 1.0f / total;
+    state.add_sink(sink_logit);
+    const float factor = state.sum == 0.0f ? 0.0f : state.weighted[0] / state.sum;
 #pragma unroll
     for (int i = 0; i < HEAD_SIZE / 8; ++i) {
       Out* target = row + 8 * i + lane_id() % 4 * 2;
@@ -163,17 +173,20 @@ struct OnlineSoftmax {
         *reinterpret_cast<u32*>(target) = pack_pair<Out>(first, second);
       }
     }
-    if (stats && lane_id() % 4 == 0) *stats = make_float2(max[half] * scale, total);
+    if (stats && lane_id() % 4 == 0) *stats = make_float2(state.max, state.sum);
   }
 
-  // Writes the results of the task's 16 queries from `first_query` on.
+  // Writes the results of the task's 16 queries from `first_query` on. Where those are `width`
+  // wide, this warp has the columns from `first_column` on.
   DEVICE void store_task(const AttentionOutput<T>& out, const Plan& plan, const Task& task,
-                         int first_query, float scale) const {
+                         int first_query, float scale, int width = HEAD_SIZE,
+                         int first_column = 0) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = first_query + lane_id() / 4 + 8 * half;
-      out.place(plan, task, query, HEAD_SIZE, [&](auto* values, float2* stats) {
-        store(half, task.has(query), values, stats, scale);
+      out.place(plan, task, query, width, [&](auto* values, float2* stats) {
+        store(half, task.has(query), values + first_column, first_column ? nullptr : stats, scale,
+              out.sink_logit(task, query));
       });
     }
   }

@@ -141,6 +141,7 @@ __global__ void __launch_bounds__(WARPS* WARP, (HEAD_SIZE <= 128 ? 12 : 8) / WAR
       }
       AttentionState<4> state;
       state.add(parts, stats);
+      state.add_sink(out.sink_logit(task, head));
       out.place(plan, task, head, HEAD_SIZE, [&](auto* values, float2* max_and_sum) {
         state.store(values + column);
         if (max_and_sum && column == 0) *max_and_sum = make_float2(state.max, state.sum);

@@ -40,10 +40,7 @@ DEVICE void widen_page(Codes codes_of, Place place_of) {
 #pragma unroll
   for (int i = 0; i < PAGE_SIZE * CHUNKS / WARP; ++i) {
     const u32 index = i * WARP + lane_id();
-    const uint4 wide = widen_e4m3<T>(codes_of(i)).bits;
-    asm volatile(
-        "st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(place_of(index / CHUNKS, index % CHUNKS)),
-        "r"(wide.x), "r"(wide.y), "r"(wide.z), "r"(wide.w));
+    store_shared(place_of(index / CHUNKS, index % CHUNKS), widen_e4m3<T>(codes_of(i)).bits);
   }
   asm volatile("" ::: "memory");
 }

@@ -42,6 +42,12 @@ struct AttentionState {
     }
   }
 
+  DEVICE void add_sink(float logit) {
+    if (logit == minus_infinity()) return;
+    raise_max(fmaxf(max, logit));
+    sum += __expf(logit - max);
+  }
+
   // Joins the states of the `ways` lanes that lie WARP / ways apart.
   DEVICE void join_lanes(int ways) {
     float new_max = max;

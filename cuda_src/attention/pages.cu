@@ -27,7 +27,7 @@ DEVICE void inherit(const int* parents, int first_row, int width, Place place_of
 // After a step, each beam of one request takes its parent's full pages by name, and a copy of the
 // filled part of the unfinished one.
 //
-//   cache [layers, pages, blocks_per_page (2 kv_heads), vectors_per_block]
+//   cache [layers, pages, blocks_per_page (halves kv_heads), vectors_per_block]
 //   grid (blocks_per_page, layers + 1, any); the extra layer does the table
 extern "C" __global__ void fork_beams(uint4* cache, i64 pages, int vectors_per_block, int* table,
                                       i64 table_width, const int* parents, int first_row, int width,

@@ -75,6 +75,13 @@ struct AttentionOutput {
   i64 heads_per_group;
   float* part_values;
   float2* part_stats;
+  const T* sink_logits;  // optional, [heads]
+
+  // One more logit of a query's softmax, which has no value. Only the first part counts it.
+  DEVICE float sink_logit(const Task& task, int query) const {
+    const bool counts = sink_logits && task.part == 0 && task.row >= 0 && task.has(query);
+    return counts ? to_float(sink_logits[task.head_of(query)]) : minus_infinity();
+  }
 
   DEVICE i64 index(const Plan& plan, const Task& task, int query) const {
     const int group_size = heads_per_group, head = task.head_of(query);

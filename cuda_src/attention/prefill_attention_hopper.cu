@@ -4,6 +4,8 @@
 //   keys (64, 8, slabs, rows / 8) and values (64, PAGE_SIZE, slabs, rows), a page to a box
 //   grid multiprocessors
 //
+// The values are the first VALUE_SIZE columns of their rows in the cache.
+//
 // One warp claims tasks, and has the copy engine fetch their queries, keys and values. Two groups
 // of four warps take 64 queries each. A group queues the scores of one round together with the
 // weighted values of the round before, and then computes its softmax while the other group has the
@@ -21,25 +23,30 @@ struct TensorMaps {
   TensorMap queries, keys, values;
 };
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES>
 struct Buffers {
   using QueryTile = Tile<QUERIES, HEAD_SIZE>;
-  static constexpr int PAGES = KEYS / PAGE_SIZE, PAGE_BYTES = PAGE_SIZE * HEAD_SIZE * sizeof(T);
+  static constexpr int PAGES = KEYS / PAGE_SIZE;
+  static constexpr int KEY_PAGE_BYTES = PAGE_SIZE * HEAD_SIZE * sizeof(T);
+  static constexpr int VALUE_PAGE_BYTES = PAGE_SIZE * VALUE_SIZE * sizeof(T);
 
   alignas(1024) char query_bytes[QueryTile::BYTES];
-  char half_bytes[2][STAGES][PAGES][PAGE_BYTES];
+  char key_bytes[STAGES][PAGES][KEY_PAGE_BYTES];
+  char value_bytes[STAGES][PAGES][VALUE_PAGE_BYTES];
   Pipeline<1, WARP> queries;
   Pipeline<STAGES> halves[2];  // keys and values
   Task task;                   // comes with its queries; a negative index ends the block
 
   DEVICE QueryTile query_tile() const { return {shared_address(query_bytes)}; }
   DEVICE u32 page(int half, u32 round, int index) const {
-    return shared_address(half_bytes[half][round % STAGES][index]);
+    const int stage = round % STAGES;
+    return half ? shared_address(value_bytes[stage][index])
+                : shared_address(key_bytes[stage][index]);
   }
 };
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
-DEVICE void fetch_queries(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES>
+DEVICE void fetch_queries(Buffers<T, HEAD_SIZE, VALUE_SIZE, KEYS, STAGES>& shared, const Plan& plan,
                           const Task& task, const TensorMaps& maps, u32 served) {
   shared.queries.wait_until_empty(served);
   if (lane_id() == 0) shared.task = task;
@@ -51,15 +58,15 @@ DEVICE void fetch_queries(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Pla
   }
 }
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
-DEVICE void end_block(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, u32 served) {
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES>
+DEVICE void end_block(Buffers<T, HEAD_SIZE, VALUE_SIZE, KEYS, STAGES>& shared, u32 served) {
   shared.queries.wait_until_empty(served);
   if (lane_id() == 0) shared.task.index = -1;
   shared.queries.begin_filling(served, 0);
 }
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
-DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES>
+DEVICE void produce(Buffers<T, HEAD_SIZE, VALUE_SIZE, KEYS, STAGES>& shared, const Plan& plan,
                     const TokenBatch& batch, const Window& window, const PagedCache<T>& cache,
                     const TensorMaps& maps) {
   constexpr int PAGES = KEYS / PAGE_SIZE;
@@ -75,7 +82,7 @@ DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& pla
       auto first_row = [&](int half) {
         return ((page * 2 + half) * int(cache.kv_heads) + task.kv_head) * PAGE_SIZE;
       };
-      u32 barrier = shared.halves[0].begin_filling(round, PAGES * shared.PAGE_BYTES);
+      u32 barrier = shared.halves[0].begin_filling(round, PAGES * shared.KEY_PAGE_BYTES);
       if (lane_id() < PAGES) {
         copy_box(shared.page(0, round, lane_id()), maps.keys, barrier, 0, 0, 0,
                  cache.holds(page) ? first_row(0) / 8 : -2);
@@ -86,7 +93,7 @@ DEVICE void produce(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& pla
       // which a mask stops in keys but not in values.
       const int written = task.last_position() + 1 - visible.first_position(batch, number);
       const int absent = PAGE_SIZE - (cache.holds(page) ? min(max(written, 0), PAGE_SIZE) : 0);
-      barrier = shared.halves[1].begin_filling(round, PAGES * shared.PAGE_BYTES);
+      barrier = shared.halves[1].begin_filling(round, PAGES * shared.VALUE_PAGE_BYTES);
       if (lane_id() < PAGES) {
         copy_box(shared.page(1, round, lane_id()), maps.values, barrier, 0, absent, 0,
                  absent < PAGE_SIZE ? first_row(1) - absent : 0);
@@ -108,10 +115,11 @@ struct Staging {
 
 // `produce` for an FP8 cache, run by a whole group. Each warp has its own pages of a round. Once it
 // has widened their keys it fetches the next round's, which arrive while it widens the values.
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES>
-DEVICE void produce_widened(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Plan& plan,
-                            const TokenBatch& batch, const Window& window, const Fp8Cache& cache,
-                            const TensorMaps& maps) {
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES>
+DEVICE void produce_widened(Buffers<T, HEAD_SIZE, VALUE_SIZE, KEYS, STAGES>& shared,
+                            const Plan& plan, const TokenBatch& batch, const Window& window,
+                            const Fp8Cache& cache, const TensorMaps& maps) {
+  static_assert(VALUE_SIZE == HEAD_SIZE);
   using EightKeys = Tile<8, HEAD_SIZE>;
   constexpr int PAGES = KEYS / PAGE_SIZE, OWN_PAGES = PAGES / 4;
   auto& staging = *reinterpret_cast<Staging<HEAD_SIZE, KEYS>*>(&shared + 1);
@@ -147,7 +155,7 @@ DEVICE void produce_widened(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const P
                                : Tile<PAGE_SIZE, HEAD_SIZE>{start}.at(row, chunk);
             });
       }
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma reads by that proxy
+      show_stores_to_products();
       meet();
       if (leads) shared.halves[half].begin_filling(round, 0);
       if (first_page < task.end_page) fetch(half);
@@ -170,11 +178,11 @@ DEVICE void produce_widened(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const P
   if (leads) end_block(shared, served);
 }
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES, typename Cache>
-DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const AttentionOutput<T>& out,
-                    const Plan& plan, const TokenBatch& batch, const Window& window, float scale,
-                    const Cache& cache) {
-  using Softmax = OnlineSoftmax<T, HEAD_SIZE, KEYS>;
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES, typename Cache>
+DEVICE void consume(Buffers<T, HEAD_SIZE, VALUE_SIZE, KEYS, STAGES>& shared,
+                    const AttentionOutput<T>& out, const Plan& plan, const TokenBatch& batch,
+                    const Window& window, float scale, const Cache& cache) {
+  using Softmax = OnlineSoftmax<T, VALUE_SIZE, KEYS>;
   using QueryTile = Tile<QUERIES, HEAD_SIZE>;
   using EightKeys = Tile<8, HEAD_SIZE>;
   constexpr int PAGES = KEYS / PAGE_SIZE;
@@ -238,7 +246,7 @@ DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Attention
       begin_products();
 #pragma unroll
       for (int page = 0; page < PAGES; ++page) {
-        product_add<T>(softmax.output, weights[page], values + page * shared.PAGE_BYTES / 16);
+        product_add<T>(softmax.output, weights[page], values + page * shared.VALUE_PAGE_BYTES / 16);
       }
       commit_products();
     };
@@ -269,12 +277,13 @@ DEVICE void consume(Buffers<T, HEAD_SIZE, KEYS, STAGES>& shared, const Attention
   if (group == 0) await_turn();  // leaves the barrier as it was found
 }
 
-template <typename T, int HEAD_SIZE, int KEYS, int STAGES, typename Cache = PagedCache<T>>
+template <typename T, int HEAD_SIZE, int VALUE_SIZE, int KEYS, int STAGES,
+          typename Cache = PagedCache<T>>
 __global__ void __launch_bounds__((GROUPS + 1) * WARP_GROUP, 1)
     prefill_attention_hopper(AttentionOutput<T> out, Plan plan, TokenBatch batch, Window window,
                              float scale, Cache cache, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char bytes[];
-  auto& shared = *reinterpret_cast<Buffers<T, HEAD_SIZE, KEYS, STAGES>*>(bytes);
+  auto& shared = *reinterpret_cast<Buffers<T, HEAD_SIZE, VALUE_SIZE, KEYS, STAGES>*>(bytes);
   if (threadIdx.x == 0) {
     shared.queries.initialize(4 * GROUPS);
     shared.halves[0].initialize(4 * GROUPS);

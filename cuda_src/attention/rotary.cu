@@ -67,11 +67,8 @@ __global__ void rotate_and_append(T* qkv, int heads, Cache cache, TokenBatch bat
   __shared__ float cosines[HALF], sines[HALF];
   start_next_kernel();
 
-  const int token = blockIdx.x, row = batch.row_of(token), position = batch.positions[token];
-  const int context_page = position / PAGE_SIZE, ranks = batch.ranks, kv_heads = cache.kv_heads;
-  const bool stored_here = row >= 0 && context_page % ranks == batch.rank;
-  const int page =
-      stored_here ? batch.page_table[row * batch.table_width + context_page / ranks] : -1;
+  const int token = blockIdx.x, position = batch.positions[token], page = batch.own_page(token);
+  const int kv_heads = cache.kv_heads;
   for (int i = threadIdx.x; i < HALF; i += blockDim.x) {
     float sine = 0.0f, cosine = 1.0f;
     if (frequencies && i < TURNED) {

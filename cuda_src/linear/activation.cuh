@@ -16,6 +16,17 @@ DEVICE float activate(Activation activation, float x) {
   return __fdividef(x, 1.0f + __expf(-argument));
 }
 
+// As in kernels/arguments.py. With a limit of 0, the layer has its activation instead.
+struct ClampedGlu {
+  float limit, alpha;
+
+  DEVICE float operator()(float gate, float up) const {
+    gate = fminf(gate, limit);
+    return (fminf(fmaxf(up, -limit), limit) + 1.0f) *
+           __fdividef(gate, 1.0f + __expf(-alpha * gate));
+  }
+};
+
 // The common ones branch once for all the values.
 DEVICE void activate(Activation activation, float (&values)[8]) {
   auto apply = [&](Activation chosen) {

@@ -38,10 +38,12 @@ __global__ void embed(T* out, TokenBatch batch, const int* ids, i64 max_length, 
   }
 }
 
-extern "C" __global__ void gather_rows(uint4* out, const uint4* source, const int* indices,
-                                       i64 vectors_per_row) {
+// Without `indices`, it takes every row in turn.
+extern "C" __global__ void gather_rows(uint4* out, const uint4* source, i64 source_stride,
+                                       const int* indices, i64 vectors_per_row) {
   wait_for_inputs();
+  source += (indices ? indices[blockIdx.x] : blockIdx.x) * source_stride;
   for (int i = threadIdx.x; i < vectors_per_row; i += blockDim.x) {
-    out[blockIdx.x * vectors_per_row + i] = source[indices[blockIdx.x] * vectors_per_row + i];
+    out[blockIdx.x * vectors_per_row + i] = source[i];
   }
 }

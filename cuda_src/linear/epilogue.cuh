@@ -1,5 +1,6 @@
 // What a linear layer does after its product: scale act(product + bias + delta) + residual.
 #pragma once
+#include "../experts/tiles.cuh"
 #include "activation.cuh"
 
 template <typename T>
@@ -9,6 +10,15 @@ struct Epilogue {
   const T* delta;  // [tokens, out_features, or twice that if gated]
   const T* residual;
   i64 out_features, activation, gated;
+  ClampedGlu clamp;
+
+  DEVICE int rows() const { return (gated ? 2 : 1) * int(out_features); }
+
+  // Experts have neither a delta nor a residual.
+  DEVICE void move_to(const ExpertTile& tile) {
+    out += tile.first_output * out_features;
+    if (bias) bias += tile.expert * rows();
+  }
 
   // Apart from `finish`, so that it can be read long before.
   DEVICE Vector<T> read_residual(i64 token, int column) const {
@@ -28,7 +38,12 @@ struct Epilogue {
     own_residual.unpack(skipped);
     biased(values, 0);
     if (gated) biased(up, 1);
-    activate(Activation(activation), values);
+    if (gated && clamp.limit) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = clamp(values[i], up[i]), up[i] = 1.0f;
+    } else {
+      activate(Activation(activation), values);
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = scale * values[i] * (gated ? up[i] : 1.0f) + skipped[i];
     Vector<T>::pack(values).store(out + token * out_features + column);
@@ -45,7 +60,9 @@ struct Epilogue {
     };
     const i64 index = token * out_features + column;
     const float skipped = value_of(residual, index);
-    const float value = activate(Activation(activation), biased(0)) * (gated ? biased(1) : 1.0f);
+    const float first = biased(0), up = gated ? biased(1) : 1.0f;
+    const float value =
+        clamp.limit ? clamp(first, up) : activate(Activation(activation), first) * up;
     reinterpret_cast<Out*>(out)[index] = from_float<Out>(scale * value + skipped);
   }
 

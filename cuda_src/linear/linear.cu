@@ -14,6 +14,7 @@
 //
 // A delta must come from lora.cu's kernels just ahead. x is final by the time that they start this
 // one, so the product runs beside them, and only its end waits for the delta.
+#include "../experts/tiles.cuh"
 #include "../tensor_core.cuh"
 #include "activation.cuh"
 #include "pairs.cuh"
@@ -24,13 +25,14 @@ struct Layer {
   const T* bias;
   const T* norm_weight;
   i64 in_features, out_features, activation;
+  ClampedGlu clamp;
 };
 
 template <typename T, typename Out, bool NORM, bool UNIT_OFFSET, bool GATED, int TOKENS, int ROWS,
-          int WARPS, int DEPTH, int STAGES>
+          int WARPS, int DEPTH, int STAGES, bool EXPERTS>
 __global__ void __launch_bounds__(WARPS* WARP)
     linear(Out* out, const T* x, const T* delta, const T* residual, int tokens, Layer<T> layer,
-           float eps, float scale) {
+           float eps, float scale, ExpertTiles tiles) {
   constexpr int THREADS = WARPS * WARP, CHUNKS = DEPTH / 8, ROWS_AT_ONCE = THREADS / CHUNKS;
   constexpr int COLUMNS = GATED ? ROWS / 2 : ROWS, GROUPS = ceil_div(TOKENS, 8);
   // A stage holds W's rows, gates first, then x's, then the norm's weight.
@@ -48,6 +50,15 @@ __global__ void __launch_bounds__(WARPS* WARP)
   };
 
   const int in_features = layer.in_features, out_features = layer.out_features;
+  if constexpr (EXPERTS) {
+    const ExpertTile tile = tiles.own<true>(tokens);
+    if (tile.tokens == 0) return;
+    const i64 first_row = tile.expert * (1 + GATED) * layer.out_features;
+    layer.weight += first_row * in_features;
+    if (layer.bias) layer.bias += first_row;
+    x += i64(tile.first_input) * in_features, out += i64(tile.first_output) * out_features;
+    tokens = tile.tokens;
+  }
   const int first_column = blockIdx.x * COLUMNS;
   const u32 lane = threadIdx.x % WARP, chunk = threadIdx.x % CHUNKS,
             first_row = threadIdx.x / CHUNKS;
@@ -197,8 +208,10 @@ __global__ void __launch_bounds__(WARPS* WARP)
         total += sum_at(warp, token, is_up * COLUMNS + own_row);
       return total * inverse_rms + to_float(biases[is_up]) + to_float(deltas[i][is_up]);
     };
-    float value = activate(Activation(layer.activation), product(0));
-    if constexpr (GATED) value *= product(1);
+    const float first = product(0), up = GATED ? product(1) : 1.0f;
+    const bool is_clamped = GATED && layer.clamp.limit;
+    const float value =
+        is_clamped ? layer.clamp(first, up) : activate(Activation(layer.activation), first) * up;
     out[token * out_features + column] = from_float<Out>(value * scale + to_float(skipped[i]));
   }
 }

@@ -9,9 +9,10 @@ template <typename T, int ROWS, int DEPTH>
 struct PlainWeights {
   static constexpr int STAGE_BYTES = DEPTH * ROWS * 128, PARTS = 1;
   const TensorMap& map;
+  int first_half;
 
   DEVICE void fetch(u32 target, u32 barrier, int first_column, int turn) const {
-    stream_box(target, map, barrier, 0, first_column, 0, DEPTH * turn);
+    stream_box(target, map, barrier, 0, first_column, first_half, DEPTH * turn);
   }
 
   // Rows past ROWS are whatever lies behind them in the stage, and their sums are never read.
@@ -31,11 +32,15 @@ struct PlainWeights {
   DEVICE void finish(const float (*)[4]) const {}
 };
 
-template <typename T, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES>
+template <typename T, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES, bool EXPERTS>
 __global__ void __launch_bounds__(BLOCK_THREADS<TOKENS, ROWS>) __cluster_dims__(SPLITS, 1, 1)
     linear_hopper(Epilogue<T> rest, float scale, int tokens, int slabs,
                   const __grid_constant__ TensorMap weight_map,
-                  const __grid_constant__ TensorMap input_map) {
-  multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tokens, slabs, input_map,
-                                                        PlainWeights<T, ROWS, DEPTH>{weight_map});
+                  const __grid_constant__ TensorMap input_map, ExpertTiles tiles) {
+  const ExpertTile tile = tiles.own<EXPERTS>(tokens);
+  if (EXPERTS && tile.tokens == 0) return;
+  rest.move_to(tile);
+  const PlainWeights<T, ROWS, DEPTH> weights{weight_map, tile.expert * (rest.gated ? 2 : 1)};
+  multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tile, slabs, input_map,
+                                                        weights);
 }

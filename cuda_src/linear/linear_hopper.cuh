@@ -1,6 +1,6 @@
 // out = scale act(x W^T + bias + delta) + residual, for the batches of a busy decode step.
 //
-//   W (values of a row, out_features, halves, slabs), where a gated layer has two halves
+//   W (values of a row, out_features, halves, slabs), where a gated layer has two halves an expert
 //   x (64, tokens, 1, slabs), in boxes of (64, TOKENS, 1, DEPTH)
 //   grid (SPLITS ceil(tokens / TOKENS), ceil(rows of W / ROWS))
 //
@@ -46,7 +46,7 @@ constexpr int BLOCK_THREADS = ceil_div(ROWS, 64) * WARP_GROUP + (TOKENS > 128 ? 
 //   multiply(sums, stage, inputs, turn, part)     queues the products of a part of a stage
 //   finish(sums)
 template <typename T, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES, typename Weights>
-DEVICE void multiply_tile(const Epilogue<T>& rest, float scale, int tokens, int slabs,
+DEVICE void multiply_tile(const Epilogue<T>& rest, float scale, const ExpertTile& tile, int slabs,
                           const TensorMap& input_map, Weights weights) {
   constexpr int GROUPS = ceil_div(ROWS, 64), THREADS = GROUPS * WARP_GROUP;
   static_assert(TOKENS <= 128 || GROUPS == 2);
@@ -72,7 +72,7 @@ DEVICE void multiply_tile(const Epilogue<T>& rest, float scale, int tokens, int 
   const int turns = all_turns * (split + 1) / SPLITS - first_turn;
   const int columns = rest.gated ? ROWS / 2 : ROWS, first_column = blockIdx.y * columns;
   const int first_token = blockIdx.x / SPLITS * TOKENS,
-            own_tokens = min(TOKENS, tokens - first_token);
+            own_tokens = min(TOKENS, tile.tokens - first_token);
   if (warp_group_id() == GROUPS) {
     if constexpr (TOKENS > 128) give_up_registers<40>();
     if (warp_id() > 4 * GROUPS) return;
@@ -88,7 +88,8 @@ DEVICE void multiply_tile(const Epilogue<T>& rest, float scale, int tokens, int 
       if (turn >= STAGES) fetch_weights(turn);
       if (lane_id() > 0) continue;
       copy_box(shared_address(shared.stages[turn % STAGES].inputs), input_map,
-               shared.ring.barrier(turn), 0, first_token, 0, DEPTH * (first_turn + turn));
+               shared.ring.barrier(turn), 0, tile.first_input + first_token, 0,
+               DEPTH * (first_turn + turn));
     }
     synchronize_cluster();
     if constexpr (SPLITS > 1) leave_cluster();

@@ -9,15 +9,9 @@
 // The order of a product's inner axis is free: each lane takes a contiguous piece of both operands
 // straight from memory.
 #include "../tensor_core.cuh"
+#include "lora.cuh"
 
-constexpr int MAX_PARTS = 4, GROUP = 8, WARPS = 4;
-
-template <typename T>
-struct LoraPart {
-  const T* a;  // [rank, in_features]
-  const T* b;  // [rows, rank]
-  i64 rank, first_row, rows;
-};
+constexpr int GROUP = 8, WARPS = 4;
 
 // Calls visit(parts or null, member) for this block's share of the groups. Lanes 4 i to 4 i + 3 get
 // the group's token number i as `member`, or -1.

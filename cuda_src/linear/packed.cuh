@@ -95,19 +95,24 @@ struct PackedMatrix {
 
   DEVICE int row_bytes() const { return int(columns) * BITS / 8; }
 
+  DEVICE void skip_rows(i64 rows) {
+    codes += rows * row_bytes(), scales += rows * row_stride;
+    if (HAS_ZEROS) zeros += rows * row_stride;
+    if (factors) factors += rows;
+  }
+
   // Columns past the last take its group.
   DEVICE int group_index(int row, int column) const {
     return row * int(row_stride) +
            (min(column, int(columns) - 1) >> GROUP_BITS) * int(group_stride);
   }
 
-  DEVICE Group group_at(int index) const {
+  DEVICE Group group(int row, int column) const {
+    const int index = group_index(row, column);
     const float minus_zero = (HAS_ZEROS ? __ldg(zeros + index) : 8) * (-1.0f / UNIT);
     return {HAS_GROUPS ? UNIT * widen_scale(scales[index]) : 1.0f,
             pack_pair<T>(minus_zero, minus_zero)};
   }
-
-  DEVICE Group group(int row, int column) const { return group_at(group_index(row, column)); }
 
   DEVICE void prefetch_group(int row, int column) const {
     if constexpr (HAS_GROUPS) prefetch(scales + group_index(row, column));

@@ -20,6 +20,7 @@ struct PackedWeights {
   const Matrix& matrix;
   int out_features;
   bool gated;
+  int expert;
   int rows[2];  // of W, for this lane's two halves of a fragment
   float factors[2];
   Group groups[2], next[2];  // for this step, and for those ahead
@@ -30,7 +31,7 @@ struct PackedWeights {
   }
 
   DEVICE void fetch(u32 target, u32 barrier, int first_column, int turn) const {
-    copy_box(target, map, barrier, turn * ROW_BYTES / 2, first_column, 0, 0);
+    copy_box(target, map, barrier, turn * ROW_BYTES / 2, first_column, expert * (1 + gated), 0);
   }
 
   DEVICE void start(int first_column, int turn) {
@@ -105,14 +106,17 @@ struct PackedWeights {
 
 // NEIGHBOURS blocks share a multiprocessor, so that one widens while another waits.
 template <typename Matrix, int TOKENS, int ROWS, int SPLITS, int DEPTH, int STAGES, int NEIGHBOURS,
-          typename T = typename Matrix::Value>
-__global__ void __launch_bounds__(BLOCK_THREADS<TOKENS, ROWS>, NEIGHBOURS)
-    __cluster_dims__(SPLITS, 1, 1)
-        packed_hopper(Epilogue<T> rest, float scale, int tokens, int slabs,
-                      const __grid_constant__ TensorMap weight_map,
-                      const __grid_constant__ TensorMap input_map, Matrix matrix) {
+          bool EXPERTS, typename T = typename Matrix::Value>
+__global__ void __launch_bounds__(BLOCK_THREADS<TOKENS, ROWS>, NEIGHBOURS) __cluster_dims__(SPLITS,
+                                                                                            1, 1)
+    packed_hopper(Epilogue<T> rest, float scale, int tokens, int slabs,
+                  const __grid_constant__ TensorMap weight_map,
+                  const __grid_constant__ TensorMap input_map, ExpertTiles tiles, Matrix matrix) {
+  const ExpertTile tile = tiles.own<EXPERTS>(tokens);
+  if (EXPERTS && tile.tokens == 0) return;
+  rest.move_to(tile), matrix.skip_rows(tile.expert * rest.rows());
   const PackedWeights<Matrix, ROWS, DEPTH> weights{weight_map, matrix, int(rest.out_features),
-                                                   rest.gated != 0};
-  multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tokens, slabs, input_map,
+                                                   rest.gated != 0, tile.expert};
+  multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tile, slabs, input_map,
                                                         weights);
 }

@@ -108,10 +108,10 @@ struct SlabProduct {
 };
 
 template <typename Matrix, typename Out, bool NORM, bool UNIT_OFFSET, int TOKENS, int WARPS,
-          typename T = typename Matrix::Value>
+          bool EXPERTS, typename T = typename Matrix::Value>
 __global__ void __launch_bounds__(WARPS* WARP, TOKENS <= 8 ? 16 / WARPS : 1)
     packed_linear(Epilogue<T> rest, float scale, Matrix matrix, const T* x, int tokens, int tiles,
-                  const T* norm_weight, float eps) {
+                  const T* norm_weight, float eps, ExpertTiles expert_tiles) {
   constexpr int GROUPS = TOKENS / 8, SLAB_COLUMNS = 1024 / Matrix::BITS;
   extern __shared__ __align__(128) char bytes[];
   __shared__ float squares[TOKENS][WARPS], factors[16 * MOST_TILES];
@@ -122,10 +122,16 @@ __global__ void __launch_bounds__(WARPS* WARP, TOKENS <= 8 ? 16 / WARPS : 1)
     return &rings[warp_id()][stage][row][chunk ^ row % 2 * 4];
   };
 
+  if constexpr (EXPERTS) {
+    const ExpertTile own = expert_tiles.own<true>(tokens);
+    if (own.tokens == 0) return;
+    rest.move_to(own), matrix.skip_rows(own.expert * rest.rows());
+    x += own.first_input * matrix.columns, tokens = own.tokens;
+  }
   const int out_features = rest.out_features, columns = matrix.columns;
   const int tile_columns = rest.gated ? 8 : 16, first_column = blockIdx.y * tiles * tile_columns;
   const int lower_rows = rest.gated ? out_features : 8;
-  const int last_row = (rest.gated ? 2 : 1) * out_features - 1, row_bytes = matrix.row_bytes();
+  const int last_row = rest.rows() - 1, row_bytes = matrix.row_bytes();
   auto row_of = [&](int tile, int row) {
     return min(first_column + tile * tile_columns + (row % 8 + row / 8 * lower_rows), last_row);
   };

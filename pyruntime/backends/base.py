@@ -30,13 +30,14 @@ class Backend:
     rotate_and_append: Callable[..., Array]
     attend: Callable[..., None]
     merge: Callable[..., None]
-    # The next six have no kernels, so the layers that use them refuse a GPU.
-    rotate_queries: Callable[..., Array]
+    rotate_queries: Callable[..., Array]  # has no kernel, so the layer that uses it refuses a GPU
     route: Callable[..., tuple[Array, Array]]
     mix_experts: Callable[..., Array]
-    append_latent: Callable[..., None]
+    append_latent: Callable[..., Array]
     fold_queries: Callable[..., Array]
-    unfold_values: Callable[..., Array]
+    unfold_values: Callable[..., None]
+    gather_latents: Callable[..., tuple[Array, Array]]
+    page_heads: Callable[..., Array]
     log_probs: Callable[..., Array]
     lora_delta: Callable[..., Array]
     describe_lora: Callable[..., Sequence[int]]
@@ -66,6 +67,10 @@ class Backend:
     def warm_up_sizes(self) -> Sequence[int]:
         """Token counts that, once run outside a graph, leave nothing to compile."""
         return ()
+
+    def expands_latents(self, key_size: int, value_size: int) -> bool:
+        """Whether long runs can expand a latent cache into heads of these sizes."""
+        return value_size <= key_size
 
     def linear_kernels(self, layer: Linear) -> list[KernelSpec]:
         """Those of ours that `linear` may launch for this layer."""

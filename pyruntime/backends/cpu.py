@@ -4,7 +4,13 @@ from pyruntime.backends.base import Backend
 from pyruntime.reference.attention import attend
 from pyruntime.reference.embed import embed, gather_rows
 from pyruntime.reference.experts import mix_experts, route
-from pyruntime.reference.latent import append_latent, fold_queries, unfold_values
+from pyruntime.reference.latent import (
+    append_latent,
+    fold_queries,
+    gather_latents,
+    page_heads,
+    unfold_values,
+)
 from pyruntime.reference.linear import linear
 from pyruntime.reference.log_probs import log_probs
 from pyruntime.reference.lora import describe, lora_delta
@@ -31,6 +37,8 @@ class CpuBackend(Backend):
     append_latent = staticmethod(append_latent)
     fold_queries = staticmethod(fold_queries)
     unfold_values = staticmethod(unfold_values)
+    gather_latents = staticmethod(gather_latents)
+    page_heads = staticmethod(page_heads)
     lora_delta = staticmethod(lora_delta)
     describe_lora = staticmethod(describe)
     edit_table = staticmethod(edit_table)

@@ -9,6 +9,7 @@ from pyruntime.dtypes import Array, ceil_div
 from pyruntime.kernels import fp8_linear, linear_hopper, packed_hopper, packed_linear
 from pyruntime.kernels import linear as fused
 from pyruntime.kernels.arguments import Linear
+from pyruntime.kernels.attention_tilings import narrows_values
 from pyruntime.kernels.cublas import Cublas
 from pyruntime.kernels.loader import KernelSpec, current_target
 from pyruntime.kernels.packed import PackedMatrix, Stack
@@ -75,6 +76,9 @@ class CudaBackend(GpuBackend):
 
     def warm_up_sizes(self) -> Sequence[int]:
         return [self.max_tokens]
+
+    def expands_latents(self, key_size: int, value_size: int) -> bool:
+        return narrows_values(key_size, value_size, current_target())
 
     def linear_kernels(self, layer: Linear) -> list[KernelSpec]:
         weight, target = layer.weight, current_target()

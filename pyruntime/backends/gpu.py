@@ -6,7 +6,20 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from pyruntime.backends.base import Backend, Replay
-from pyruntime.kernels import attention, embed, loader, log_probs, lora, merge, norm, pages, rotary
+from pyruntime.kernels import (
+    attention,
+    embed,
+    experts,
+    latent,
+    loader,
+    log_probs,
+    lora,
+    merge,
+    norm,
+    pages,
+    rotary,
+    route,
+)
 from pyruntime.memory.cuda import cupy
 from pyruntime.memory.device import CudaDevice
 
@@ -21,6 +34,13 @@ class GpuBackend(Backend):
     attend = staticmethod(attention.attend)
     log_probs = staticmethod(log_probs.log_probs)
     merge = staticmethod(merge.merge)
+    route = staticmethod(route.route)
+    mix_experts = staticmethod(experts.mix_experts)
+    append_latent = staticmethod(latent.append_latent)
+    fold_queries = staticmethod(latent.fold_queries)
+    unfold_values = staticmethod(latent.unfold_values)
+    gather_latents = staticmethod(latent.gather_latents)
+    page_heads = staticmethod(latent.page_heads)
     lora_delta = staticmethod(lora.lora_delta)
     describe_lora = staticmethod(lora.describe)
     edit_table = staticmethod(pages.edit_table)

@@ -42,6 +42,9 @@ class TensorRtBackend(GpuBackend):
     def warm_up_sizes(self) -> Sequence[int]:
         return self._engines.buckets
 
+    def expands_latents(self, key_size: int, value_size: int) -> bool:
+        return False  # its engines would be built at the first long prompt, after any warm-up
+
     @property
     def num_compilations(self) -> int:
         return super().num_compilations + self._engines.num_compilations

@@ -43,7 +43,7 @@ def progress_bar(total_bytes: int, wanted: bool) -> Iterator[Report]:
 
 def weight_bytes(tree: object, dtype: np.dtype) -> int:
     """The device memory that the weights of `tree` take."""
-    return sum(_padded_size(weight, dtype) for weight in find_all(tree, Weight)) * dtype.itemsize
+    return sum(_padded_bytes(weight, dtype) for weight in find_all(tree, Weight))
 
 
 def load_weights(
@@ -85,6 +85,8 @@ def random_weights(tree: T, device: Device, dtype: np.dtype) -> T:
     for weight, array in arrays.items():
         if array.ndim == 1 and weight.parts[0].name.endswith(".weight"):  # a norm's gain
             device.write(array, np.ones(array.shape, dtype))
+        elif weight.float32:
+            device.write(array, np.zeros(array.shape, FLOAT32))
         else:
             offset = zlib.crc32(repr(weight.parts).encode()) % NOISE_LENGTH
             tile(device, array.reshape(-1), noise, offset)
@@ -102,18 +104,23 @@ def _copies(arrays: Mapping[Weight, Array], tensors: Mapping[str, Tensor]) -> li
     return copies
 
 
-def _padded_size(weight: Weight, dtype: np.dtype) -> int:
-    step = ALIGNMENT // dtype.itemsize
-    return ceil_div(weight.size, step) * step
+def _type_of(weight: Weight, dtype: np.dtype) -> np.dtype:
+    return FLOAT32 if weight.float32 else dtype
+
+
+def _padded_bytes(weight: Weight, dtype: np.dtype) -> int:
+    return ceil_div(weight.size * _type_of(weight, dtype).itemsize, ALIGNMENT) * ALIGNMENT
 
 
 def _allocate(weights: list[Weight], device: Device, dtype: np.dtype) -> dict[Weight, Array]:
     """Views of one allocation: hundreds of separate ones would be slow, and each rounded up."""
-    memory = device.empty(sum(_padded_size(weight, dtype) for weight in weights), dtype)
+    memory = device.empty(sum(_padded_bytes(weight, dtype) for weight in weights), np.uint8)
     arrays, start = {}, 0
     for weight in weights:
-        arrays[weight] = memory[start : start + weight.size].reshape(weight.shape)
-        start += _padded_size(weight, dtype)
+        own = _type_of(weight, dtype)
+        flat = memory[start : start + weight.size * own.itemsize]
+        arrays[weight] = flat.view(own).reshape(weight.shape)
+        start += _padded_bytes(weight, dtype)
     return arrays
 
 

@@ -52,6 +52,7 @@ class Weight:
     parts: tuple[Part, ...]
     split: Split = Split.ALL
     split_multiple: int = 8
+    float32: bool = False  # whatever the model's type, which would round it too coarsely
 
     @classmethod
     def whole(cls, name: str, *shape: int) -> Self:

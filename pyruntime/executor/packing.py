@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pyruntime.executor.plan import Chunk, StepPlan
+from pyruntime.kernels.arguments import Run
 
 
 class Sampled(NamedTuple):
@@ -60,6 +61,13 @@ class PackedStep:
     @property
     def uses_adapters(self) -> bool:
         return bool((self.adapter_slots >= 0).any())
+
+    def prompt_runs(self) -> list[Run]:
+        return [
+            Run(range(first, first + chunk.count), chunk.row, chunk.start + chunk.count)
+            for chunk, first in zip(self.chunks, self.first_tokens, strict=True)
+            if chunk.count > 1
+        ]
 
     def sampled_tokens(self) -> list[Sampled]:
         """The chunks' tokens whose logits are wanted: the last, each beam's, and every draft."""

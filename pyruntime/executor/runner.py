@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,6 @@ from pyruntime.executor.packing import PackedStep, Sampled
 from pyruntime.executor.plan import Chunk, Decodes, StepPlan
 from pyruntime.executor.statistics import Counters
 from pyruntime.kernels import log_probs, lora, pages
-from pyruntime.kernels.arguments import VirtualTokens
 from pyruntime.kernels.loader import preload
 from pyruntime.kvcache.storage import KvCache
 from pyruntime.layers.model import Model, Wanted
@@ -226,7 +226,8 @@ class Runner:
         picked, logits = _Indices.view(self._sampled_indices, count), self._logits[:count]
         virtuals = extras.virtual_tokens(self._device, model.embedding, packed, size)
         has_runs, with_lora = packed.num_decodes < size, packed.uses_adapters
-        step = self._step_maker(_Indices.view(self._indices, size), has_runs, with_lora, virtuals)()
+        step = self._step_maker(_Indices.view(self._indices, size), has_runs, with_lora)()
+        step = replace(step, virtuals=virtuals, runs=packed.prompt_runs())
         with backend.scratch():
             if any(map(extras.needs_prompt_logits, packed.chunks)):
                 hidden = model.forward(step)
@@ -267,18 +268,12 @@ class Runner:
         rows[[row for span, _ in masked for row in span]] = range(len(bits))
         return Masks(self._device.upload(rows), self._device.upload(bits))
 
-    def _step_maker(
-        self,
-        indices: _Indices,
-        has_runs: bool,
-        with_lora: bool,
-        virtuals: VirtualTokens | None = None,
-    ) -> Callable[[], Step]:
+    def _step_maker(self, indices: _Indices, has_runs: bool, with_lora: bool) -> Callable[[], Step]:
         # It must not hold `self`: that cycle would keep the model alive after closing.
         cache, shared = self._cache, (self.backend, self.group, self.decoder.ids)
         adapters = LoraInputs(self._adapters.in_use, indices.adapter_slots) if with_lora else None
         return lambda: Step(
-            *shared, cache.for_step(indices.rows, indices.positions, has_runs), adapters, virtuals
+            *shared, cache.for_step(indices.rows, indices.positions, has_runs), adapters
         )
 
 

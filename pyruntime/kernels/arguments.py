@@ -13,6 +13,7 @@ Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 PAGE_SIZE = 16  # positions in one page of the KV cache
 MAX_LORA_PARTS = 4  # Q, K and V, and all three as one
+NO_EXPERT = -1  # what padding is routed to
 UNLIMITED = 2**31 - 1  # a window that hides nothing
 FP8_CODES = np.dtype(np.uint8)  # the type of an FP8 cache, since CuPy has none for E4M3
 
@@ -25,6 +26,14 @@ class Norm:
     eps: float
     bias: Array | None = None
     unit_offset: bool = False  # the gain is 1 + weight, which 16 bits would round too coarsely
+
+
+@dataclass(frozen=True)
+class ClampedGlu:
+    """(u + 1) g sigmoid(alpha g), where g is at most `limit`, and u is within +-`limit`."""
+
+    limit: float
+    alpha: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Linear:
     float32_output: bool = False
     scale: float = 1.0
     cap: float | None = None  # an output y becomes cap * tanh(y / cap); only the twin has this
+    clamp: ClampedGlu | None = None  # in a gated layer, takes the place of the activation
 
     @property
     def out_features(self) -> int:
@@ -69,19 +79,12 @@ class Routing:
     top_k: int
     renormalize: bool = True  # the chosen scores, to a sum of 1
     scale: float = 1.0  # of the weights
-    selection_bias: Array | None = None  # [experts]; 16 bits would round it too coarsely
+    selection_bias: Array | None = None  # float32 [experts]
     # Runs of experts, ranked by their best score or, with sigmoids, by the sum of their best two.
     groups: int = 1
     kept_groups: int = 1
     expert_scales: Array | None = None  # [experts]: a further scale of each one's weight
-
-
-@dataclass(frozen=True)
-class ClampedGlu:
-    """(u + 1) g sigmoid(alpha g), where g is at most `limit`, and u is within +-`limit`."""
-
-    limit: float
-    alpha: float
+    logit_bias: Array | None = None  # [experts]
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,6 @@ class ExpertMlps:
     up: Linear
     down: Linear
     count: int
-    clamp: ClampedGlu | None = None  # takes the place of `up`'s activation
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,10 @@ class Latent:
     value_size: int
     rotary: Rotary
     neighbour_pairs: bool  # the rotary pairs are (2 i, 2 i + 1)
+
+    @property
+    def size(self) -> int:
+        return len(self.norm.weight)
 
 
 @dataclass(frozen=True)
@@ -164,6 +170,16 @@ class TokenBatch:
     # Where the layers of one forward pass share attention's plans. With it, the three arrays must
     # have been filled before the pass's first kernel.
     plans: dict[Any, Any] | None = None
+    has_singles: bool = True  # tokens that are in no run
+    first_entry: int = 0  # so many entries are left out before each row, and their keys unseen
+
+
+class Run(NamedTuple):
+    """Tokens of a step that lie at consecutive positions of one row."""
+
+    tokens: range
+    row: int
+    end_position: int
 
 
 class VirtualTokens(NamedTuple):
@@ -188,6 +204,11 @@ class LoraBank:
 
     parts: dict[int, list[LoraPart]]  # by adapter slot
     table: Array  # int64 [slots, MAX_LORA_PARTS, 5]: the same, as addresses for the kernels
+
+
+class Adapters(NamedTuple):
+    bank: LoraBank
+    slots: Array  # int32 [tokens]; -1 for no adapter
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pyruntime.memory.cuda import cupy
 
 PLAN_ATTENTION = spec("attention/plan_attention.cu", "plan_attention")
 
-_MAX_TILE_HEADS = 16
+_MOST_HEADS_OF_RUNS = 16
 _ITEM_WORDS = 8
 
 
@@ -52,7 +52,8 @@ def make_plan(
     tile_queries: int,
 ) -> Plan:
     tokens, group = batch.positions.size, heads // kv_heads
-    tile_heads = ceil_div(group, ceil_div(group, min(tile_queries, _MAX_TILE_HEADS)))
+    most_heads = min(tile_queries, _MOST_HEADS_OF_RUNS) if wanted is Tokens.RUNS else tile_queries
+    tile_heads = ceil_div(group, ceil_div(group, most_heads))
     head_tiles = kv_heads * ceil_div(group, tile_heads)
     tile_tokens = tile_queries // tile_heads if wanted is Tokens.RUNS else 1
     # At worst, an item of just over two parts' rounds makes three parts.

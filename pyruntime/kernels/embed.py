@@ -44,7 +44,10 @@ def embed(
     return out
 
 
-def gather_rows(source: Array, indices: Array) -> Array:
-    out = cupy.empty((indices.size, *source.shape[1:]), source.dtype)
-    load(_GATHER)(indices.size, _THREADS, out, source, indices, source.nbytes // len(source) // 16)
+def gather_rows(source: Array, indices: Array | None = None) -> Array:
+    """A contiguous copy of these rows, or of all. Those of `source` may lie apart."""
+    rows = len(source if indices is None else indices)
+    out = cupy.empty((rows, *source.shape[1:]), source.dtype)
+    stride, row_bytes = source.strides[0], out.nbytes // rows
+    load(_GATHER)(rows, _THREADS, out, source, stride // 16, indices, row_bytes // 16)
     return out

@@ -91,6 +91,11 @@ class _Packing:
         return self._address
 
 
+def float_pair(first: float, second: float) -> int:
+    """Two floats as one field of a struct."""
+    return int.from_bytes(struct.pack("<ff", first, second), "little", signed=True)
+
+
 def _three(extent: Extent) -> tuple[int, ...]:
     return (*extent, 1, 1)[:3] if isinstance(extent, tuple) else (extent, 1, 1)
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from pyruntime.dtypes import BFLOAT16, Array, ceil_div
 from pyruntime.kernels.arguments import Linear, Norm
+from pyruntime.kernels.expert_tiles import ONE_TILE, ExpertTiles
+from pyruntime.kernels.launch import float_pair
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
 from pyruntime.memory.cuda import cupy
 
@@ -72,25 +74,40 @@ def linear(
 
     With a `delta`, the kernels just ahead must be those of the `lora_delta` call that made it.
     """
-    tokens, (rows, in_features), norm = x.shape[0], layer.weight.shape, layer.norm
     if out is None:
-        out = cupy.empty((tokens, layer.out_features), layer.out_dtype)
-    tiling = _choose_tiling(tokens, rows, current_target().max_shared_bytes)
-    sizes = (in_features, layer.out_features, _ACTIVATIONS[layer.activation])
-    load(_spec(layer, tiling))(
-        ceil_div(rows, tiling.rows),
+        out = cupy.empty((len(x), layer.out_features), layer.out_dtype)
+    tiling = _choose_tiling(len(x), len(layer.weight), current_target().max_shared_bytes)
+    _launch(tiling, x, layer, residual, delta, out, ONE_TILE)
+    return out
+
+
+def expert_spec(layer: Linear, tokens: int, target: Target) -> KernelSpec:
+    return _spec(layer, _expert_tiling(tokens, target), experts=True)
+
+
+def expert_linear(x: Array, layer: Linear, out: Array, tiles: ExpertTiles) -> None:
+    _launch(_expert_tiling(tiles.tokens, current_target()), x, layer, None, None, out, tiles)
+
+
+def _launch(
+    tiling: Tiling,
+    x: Array,
+    layer: Linear,
+    residual: Array | None,
+    delta: Array | None,
+    out: Array,
+    tiles: ExpertTiles,
+) -> None:
+    (rows, in_features), norm = layer.weight.shape, layer.norm
+    settings = (in_features, layer.out_features, _ACTIVATIONS[layer.activation], _clamp(layer))
+    load(_spec(layer, tiling, tiles is not ONE_TILE))(
+        (ceil_div(rows, tiling.rows), 1, tiles.blocks),
         32 * tiling.warps,
-        out,
-        x,
-        delta,
-        residual,
-        tokens,
-        (layer.weight, layer.bias, norm and norm.weight, *sizes),
-        float(norm.eps if norm else 0),
-        float(layer.scale),
+        *(out, x, delta, residual, len(x)),
+        (layer.weight, layer.bias, norm and norm.weight, *settings),
+        *(float(norm.eps if norm else 0), float(layer.scale), tiles.struct),
         shared=tiling.shared_bytes,
     )
-    return out
 
 
 def epilogue(
@@ -113,8 +130,17 @@ def epilogue_arguments(
     layer: Linear, out: Array, residual: Array | None, delta: Array | None
 ) -> tuple[tuple[Array, ...], float]:
     """The struct of epilogue.cuh, and the scale."""
-    settings = (layer.out_features, _ACTIVATIONS[layer.activation], layer.gated)
+    settings = (layer.out_features, _ACTIVATIONS[layer.activation], layer.gated, _clamp(layer))
     return (out, layer.bias, delta, residual, *settings), float(layer.scale)
+
+
+def _clamp(layer: Linear) -> int:
+    return float_pair(layer.clamp.limit, layer.clamp.alpha) if layer.clamp else 0
+
+
+def _expert_tiling(tokens: int, target: Target) -> Tiling:
+    """Together, the chosen experts are a tall layer."""
+    return _choose_tiling(tokens, _ROW_LIMITS[-1] + 1, target.max_shared_bytes)
 
 
 @functools.cache
@@ -126,10 +152,10 @@ def _choose_tiling(tokens: int, rows: int, max_shared_bytes: int) -> Tiling:
     return tiling
 
 
-def _spec(layer: Linear, tiling: Tiling) -> KernelSpec:
+def _spec(layer: Linear, tiling: Tiling, experts: bool = False) -> KernelSpec:
     types = (layer.weight.dtype, layer.out_dtype)
     norm = (layer.norm is not None, layer.norm is not None and layer.norm.unit_offset)
-    return spec("linear/linear.cu", "linear", *types, *norm, layer.gated, *tiling)
+    return spec("linear/linear.cu", "linear", *types, *norm, layer.gated, *tiling, experts)
 
 
 def epilogue_spec(dtype: np.dtype) -> KernelSpec:

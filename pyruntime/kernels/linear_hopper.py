@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pyruntime.dtypes import Array, ceil_div
 from pyruntime.kernels.arguments import Linear
+from pyruntime.kernels.expert_tiles import ONE_TILE, ExpertTiles
 from pyruntime.kernels.linear import epilogue_arguments
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
 from pyruntime.kernels.tensor_map import Axis, tensor_map
@@ -57,19 +58,41 @@ def linear(
     x: Array, layer: Linear, residual: Array | None, delta: Array | None, out: Array | None
 ) -> Array:
     """The whole of a `layer` that has no norm, for at most `max_tokens`."""
-    weight = layer.weight
-    tiling = _choose_tiling(len(x), weight.shape, layer.gated, current_target().multiprocessors)
-    slabs = Axis(x.shape[1] // _SLAB, _SLAB_ROW_BYTES, tiling.depth)
-    weight_map = tensor_map(weight, *row_axes(layer, weight.strides[0], tiling), slabs)
-    return launch(_spec(layer, tiling), tiling, 16, x, layer, residual, delta, out, weight_map)
+    shape, multiprocessors = layer.weight.shape, current_target().multiprocessors
+    tiling = _choose_tiling(len(x), shape, layer.gated, multiprocessors)
+    return _launch_plain(tiling, x, layer, residual, delta, out, ONE_TILE)
 
 
-def row_axes(layer: Linear, row_bytes: int, tiling: Tiling) -> tuple[Axis, Axis]:
+def expert_spec(layer: Linear, tokens: int, target: Target) -> KernelSpec:
+    return _spec(layer, _expert_tiling(tokens), experts=True)
+
+
+def expert_linear(x: Array, layer: Linear, out: Array, tiles: ExpertTiles) -> None:
+    _launch_plain(_expert_tiling(tiles.tokens), x, layer, None, None, out, tiles)
+
+
+def _launch_plain(
+    tiling: Tiling,
+    x: Array,
+    layer: Linear,
+    residual: Array | None,
+    delta: Array | None,
+    out: Array | None,
+    tiles: ExpertTiles,
+) -> Array:
+    weight, slabs = layer.weight, Axis(x.shape[1] // _SLAB, _SLAB_ROW_BYTES, tiling.depth)
+    weight_map = tensor_map(weight, *row_axes(layer, weight.strides[0], tiling, tiles), slabs)
+    kernel = _spec(layer, tiling, tiles is not ONE_TILE)
+    return launch(kernel, tiling, 16, x, layer, residual, delta, out, tiles, weight_map)
+
+
+def row_axes(
+    layer: Linear, row_bytes: int, tiling: Tiling, tiles: ExpertTiles
+) -> tuple[Axis, Axis]:
     """The axes along which a tile takes its gates, and then their up projections."""
     columns, halves = layer.out_features, 1 + layer.gated
-    return Axis(columns, row_bytes, tiling.rows // halves), Axis(
-        halves, columns * row_bytes, halves
-    )
+    across_halves = Axis(halves * tiles.experts, columns * row_bytes, halves)
+    return Axis(columns, row_bytes, tiling.rows // halves), across_halves
 
 
 def launch(
@@ -81,6 +104,7 @@ def launch(
     residual: Array | None,
     delta: Array | None,
     out: Array | None,
+    tiles: ExpertTiles,
     weight_map: tuple[int, ...],
     *further: tuple[object, ...],
 ) -> Array:
@@ -90,12 +114,13 @@ def launch(
         out = cupy.empty((tokens, layer.out_features), x.dtype)
     slabs = Axis(features // _SLAB, _SLAB_ROW_BYTES, tiling.depth)
     rows = Axis(tokens, features * x.itemsize, tiling.tokens)
+    token_blocks = ceil_div(tiles.tokens or tokens, tiling.tokens)
     load(kernel)(
-        (tiling.splits * ceil_div(tokens, tiling.tokens), ceil_div(len(layer.weight), tiling.rows)),
+        (tiling.splits * token_blocks, ceil_div(len(layer.weight), tiling.rows), tiles.blocks),
         128 * ceil_div(tiling.rows, 64) + (128 if tiling.tokens > 128 else 32),
         *epilogue_arguments(layer, out, residual, delta),
         *(tokens, slabs.size, weight_map, tensor_map(x, rows, Axis(1, x.nbytes, 1), slabs)),
-        *further,
+        *(tiles.struct, *further),
         shared=tiling.shared_bytes(weight_bits),
     )
     return out
@@ -117,5 +142,11 @@ def _choose_tiling(
     return Tiling(capacity, rows, splits, depth, min(stages, _MOST_STAGES))
 
 
-def _spec(layer: Linear, tiling: Tiling) -> KernelSpec:
-    return spec("linear/linear_hopper.cu", "linear_hopper", layer.weight.dtype, *tiling)
+def _expert_tiling(tokens: int) -> Tiling:
+    """Two blocks share a multiprocessor, since an expert's rows are short."""
+    capacity, rows = 64 * ceil_div(tokens, 64), 128
+    return Tiling(capacity, rows, 1, 1, _RING_BYTES // (2 * (rows + capacity) * _SLAB_ROW_BYTES))
+
+
+def _spec(layer: Linear, tiling: Tiling, experts: bool = False) -> KernelSpec:
+    return spec("linear/linear_hopper.cu", "linear_hopper", layer.weight.dtype, *tiling, experts)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from pyruntime.dtypes import Array, ceil_div
 from pyruntime.kernels import packed_hopper
 from pyruntime.kernels.arguments import Linear
+from pyruntime.kernels.expert_tiles import ONE_TILE, ExpertTiles
 from pyruntime.kernels.linear import epilogue_arguments
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
 from pyruntime.kernels.packed_matrix import is_regular, matrix_struct, matrix_type
@@ -37,20 +38,39 @@ def linear(
     x: Array, layer: Linear, residual: Array | None, delta: Array | None, out: Array | None
 ) -> Array:
     """The whole of `layer` for at most `max_tokens`. Its norm, if any, must fold."""
-    tokens, norm = len(x), layer.norm
     if out is None:
-        out = cupy.empty((tokens, layer.out_features), layer.out_dtype)
+        out = cupy.empty((len(x), layer.out_features), layer.out_dtype)
+    _launch(x, layer, residual, delta, out, ONE_TILE)
+    return out
+
+
+def expert_spec(layer: Linear, tokens: int, target: Target) -> KernelSpec:
+    return _spec(layer, _choose_tiling(tokens, layer), experts=True)
+
+
+def expert_linear(x: Array, layer: Linear, out: Array, tiles: ExpertTiles) -> None:
+    _launch(x, layer, None, None, out, tiles)
+
+
+def _launch(
+    x: Array,
+    layer: Linear,
+    residual: Array | None,
+    delta: Array | None,
+    out: Array,
+    of_experts: ExpertTiles,
+) -> None:
+    tokens, norm = of_experts.tokens or len(x), layer.norm
     tiling, all_tiles = _choose_tiling(tokens, layer), ceil_div(len(layer.weight), _TILE_ROWS)
-    tiles, shared_bytes = _choose_tiles(tokens, all_tiles, tiling, current_target())
-    load(_spec(layer, tiling))(
-        (ceil_div(tokens, tiling.tokens), ceil_div(all_tiles, tiles)),
+    tiles, shared_bytes = _choose_tiles(tokens, all_tiles, of_experts.blocks, tiling)
+    load(_spec(layer, tiling, of_experts is not ONE_TILE))(
+        (ceil_div(tokens, tiling.tokens), ceil_div(all_tiles, tiles), of_experts.blocks),
         32 * tiling.warps,
         *epilogue_arguments(layer, out, residual, delta),
         *(matrix_struct(layer.weight), x, tokens, tiles),
-        *(norm and norm.weight, float(norm.eps if norm else 0)),
+        *(norm and norm.weight, float(norm.eps if norm else 0), of_experts.struct),
         shared=shared_bytes,
     )
-    return out
 
 
 def _choose_tiling(tokens: int, layer: Linear) -> Tiling:
@@ -60,19 +80,19 @@ def _choose_tiling(tokens: int, layer: Linear) -> Tiling:
     return Tiling(capacity, ceil_div(slabs, ceil_div(slabs, _RESIDENT_WARPS[capacity])))
 
 
-def _choose_tiles(tokens: int, all_tiles: int, tiling: Tiling, target: Target) -> tuple[int, int]:
+def _choose_tiles(tokens: int, all_tiles: int, matrices: int, tiling: Tiling) -> tuple[int, int]:
     """A block's tiles, for the fewest and most even waves, and the shared memory that they need."""
-    neighbours = _RESIDENT_WARPS[tiling.tokens] // tiling.warps
+    target, neighbours = current_target(), _RESIDENT_WARPS[tiling.tokens] // tiling.warps
     ring_bytes = tiling.warps * _STAGES * _TILE_ROWS * _SLAB_BYTES
     sums_bytes = tiling.warps * min(tokens, tiling.tokens) * _TILE_ROWS * 4
     room = target.max_shared_bytes // neighbours - _STATIC_BYTES - ring_bytes
     most_tiles = min(max(room // sums_bytes, 1), _MOST_TILES)
-    blocks = target.multiprocessors * neighbours
+    blocks = max(target.multiprocessors * neighbours // matrices, 1)
     tiles = ceil_div(all_tiles, blocks * ceil_div(all_tiles, most_tiles * blocks))
     return tiles, ring_bytes + tiles * sums_bytes
 
 
-def _spec(layer: Linear, tiling: Tiling) -> KernelSpec:
+def _spec(layer: Linear, tiling: Tiling, experts: bool = False) -> KernelSpec:
     norm = (layer.norm is not None, layer.norm is not None and layer.norm.unit_offset)
     types = (matrix_type(layer.weight), layer.out_dtype)
-    return spec("linear/packed_linear.cu", "packed_linear", *types, *norm, *tiling)
+    return spec("linear/packed_linear.cu", "packed_linear", *types, *norm, *tiling, experts)

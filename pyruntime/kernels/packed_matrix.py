@@ -2,11 +2,12 @@
 
 from pyruntime.dtypes import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Array, ceil_div
 from pyruntime.kernels.loader import KernelSpec, load, spec
-from pyruntime.kernels.packed import Fp8Matrix, PackedMatrix
+from pyruntime.kernels.packed import Fp8Matrix, PackedMatrix, Stack
 from pyruntime.memory.cuda import cupy
 
 _TYPES = {FLOAT32: "float", FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E8M0: "e8m0"}
 _UNPACKED_ROWS = 4  # by one thread
+_ROWS_A_LAUNCH = 65_535 * _UNPACKED_ROWS
 
 
 def code_bits(matrix: PackedMatrix) -> int:
@@ -36,10 +37,36 @@ def matrix_struct(matrix: PackedMatrix) -> tuple[object, ...]:
     return (matrix.codes, scales, *others, matrix.shape[1], *strides)
 
 
-def unpack(matrix: PackedMatrix, rows: range) -> Array:
-    """These rows' weights. Only cuBLAS may multiply them: our kernels read weights too early."""
+def widened(weight: Array) -> Array:
+    """A weight of any layout in 16 bits. If that is a new array, the warning of `unpack` holds."""
+    if not isinstance(weight, PackedMatrix | Stack):
+        return weight
+    out, first = cupy.empty(weight.shape, weight.dtype), 0
+    for matrix in _matrices(weight):
+        own, first = out[first : first + len(matrix)], first + len(matrix)
+        if not isinstance(matrix, PackedMatrix):
+            own.data.copy_from_device_async(
+                matrix.data, matrix.nbytes, cupy.cuda.get_current_stream()
+            )
+            continue
+        for start in range(0, len(matrix), _ROWS_A_LAUNCH):
+            unpack(matrix, range(len(matrix))[start : start + _ROWS_A_LAUNCH], own[start:])
+    return out
+
+
+def widening_specs(weight: Array) -> list[KernelSpec]:
+    return [unpack_spec(each) for each in _matrices(weight) if isinstance(each, PackedMatrix)]
+
+
+def _matrices(weight: Array) -> tuple[Array, ...]:
+    return weight.matrices if isinstance(weight, Stack) else (weight,)
+
+
+def unpack(matrix: PackedMatrix, rows: range, out: Array | None = None) -> Array:
+    """These rows' weights. The next kernel must not read them before it waits, as ours like to."""
     columns = matrix.shape[1]
-    out = cupy.empty((len(rows), columns), matrix.dtype)
+    if out is None:
+        out = cupy.empty((len(rows), columns), matrix.dtype)
     grid = (ceil_div(columns, 8 * 128), ceil_div(len(rows), _UNPACKED_ROWS))
     load(unpack_spec(matrix))(
         grid,

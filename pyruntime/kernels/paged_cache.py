@@ -1,9 +1,8 @@
 """The structs of cuda_src/paged_cache.cuh, as launch arguments."""
 
-import struct
-
 from pyruntime.dtypes import Array
 from pyruntime.kernels.arguments import CacheScales, TokenBatch, Window
+from pyruntime.kernels.launch import float_pair
 
 
 def batch_struct(batch: TokenBatch) -> tuple[Array, ...]:
@@ -14,14 +13,14 @@ def batch_struct(batch: TokenBatch) -> tuple[Array, ...]:
         table,
         batch.positions.size,
         *table.shape,
-        shard.rank,
+        shard.rank + batch.first_entry * shard.size,  # the context's page at the table's start
         shard.size,
     )
 
 
 def cache_struct(cache: Array, scales: CacheScales | None) -> tuple[Array, ...]:
-    """A PagedCache or, with scales, an Fp8Cache, whose two floats share a field's eight bytes."""
-    both = struct.unpack("<q", struct.pack("<ff", scales.key, scales.value)) if scales else ()
+    """A PagedCache or, with scales, an Fp8Cache."""
+    both = (float_pair(scales.key, scales.value),) if scales else ()
     return (cache, cache.shape[0], cache.shape[2], *both)
 
 

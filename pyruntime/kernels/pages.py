@@ -20,10 +20,10 @@ def edit_table(table: Array, edits: Array) -> None:
 
 def fork_beams(caches: Array, table: Array, parents: Array, fork: BeamFork) -> None:
     """Give each beam the pages of the row in `parents`. `caches` holds every layer's cache."""
-    layers, pages, _, kv_heads, page_size, head_size = caches.shape
+    layers, pages, halves, kv_heads, page_size, head_size = caches.shape
     vectors_per_block = page_size * head_size * caches.itemsize // 16
     load(_FORK)(
-        (2 * kv_heads, layers + 1, ceil_div(vectors_per_block, 2 * _FORK_THREADS)),
+        (halves * kv_heads, layers + 1, ceil_div(vectors_per_block, 2 * _FORK_THREADS)),
         _FORK_THREADS,
         *(caches, pages, vectors_per_block, table, table.shape[1], parents),
         *(fork.first_row, fork.width, fork.entries.start, fork.entries.stop),

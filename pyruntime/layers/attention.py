@@ -11,6 +11,7 @@ from pyruntime.errors import InvalidArgument
 from pyruntime.kernels import attention as attention_kernel
 from pyruntime.kernels import rotary as rotary_kernel
 from pyruntime.kernels.arguments import CacheScales, Linear, Norm, Rotary
+from pyruntime.kernels.attention_tilings import Heads
 from pyruntime.kernels.loader import KernelSpec, current_target
 from pyruntime.layers.block import refuse_gpu
 from pyruntime.layers.linears import joined_linear, output_linear
@@ -116,10 +117,11 @@ class Attention:
 
     def kernels(self, backend: Backend) -> list[KernelSpec]:
         fp8 = self.cache_scales is not None
+        heads = Heads(backend.dtype, self.heads, self.head_size, self.head_size, fp8)
         return [
             *backend.linear_kernels(self.qkv),
             *rotary_kernel.specs(backend.dtype, self.head_size, self.rotary, fp8),
-            *attention_kernel.specs(backend.dtype, self.head_size, current_target(), fp8),
+            *attention_kernel.specs(heads, current_target()),
             *backend.linear_kernels(self.output),
         ]
 

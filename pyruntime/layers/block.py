@@ -64,6 +64,15 @@ def refuse_gpu(what: str) -> NoReturn:
     )
 
 
+def check_gpu_sizes(**sizes: int) -> None:
+    """Each is named as in config.json."""
+    for name, size in sizes.items():
+        if size % 8:
+            raise InvalidArgument(
+                f"model: the GPU needs a {name} that is a multiple of 8, got {size}"
+            )
+
+
 def add_sublayer(
     sublayer: Sublayer, norm: Norm | None, step: Step, layer: int, hidden: Array
 ) -> Array:

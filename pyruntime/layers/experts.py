@@ -8,9 +8,12 @@ from pyruntime.backends.base import Backend
 from pyruntime.checkpoints.stacks import ExpertStacks
 from pyruntime.checkpoints.weights import Split, Weight
 from pyruntime.dtypes import Array
+from pyruntime.errors import InvalidArgument
+from pyruntime.kernels import experts as experts_kernel
+from pyruntime.kernels import route
 from pyruntime.kernels.arguments import ClampedGlu, ExpertMlps, Linear, Norm, Routing
-from pyruntime.kernels.loader import KernelSpec
-from pyruntime.layers.block import refuse_gpu
+from pyruntime.kernels.loader import KernelSpec, current_target
+from pyruntime.layers.block import check_gpu_sizes
 from pyruntime.layers.linears import joined_linear
 from pyruntime.layers.lora_targets import LoraTarget
 from pyruntime.layers.mlp import Mlp
@@ -60,9 +63,9 @@ class Experts:
         logits = joined_linear([f"{module}.{router}"], [count], hidden, Split.ALL, bias, False)
         return cls(
             norm,
-            replace(logits, float32_output=True),
-            routing,
-            ExpertMlps(up, down, count, clamp),
+            replace(logits, bias=None, float32_output=True),
+            replace(routing, logit_bias=logits.bias),
+            ExpertMlps(replace(up, clamp=clamp), down, count),
             shared,
             ExpertStacks(f"{module}.experts", projections, count, width, hidden, interleaved),
         )
@@ -82,11 +85,24 @@ class Experts:
         return max(routed, self.shared.activation_width if self.shared else 0)
 
     def check(self, ranks: int, on_gpu: bool) -> None:
-        if on_gpu:
-            refuse_gpu("a mixture of experts")
+        if not on_gpu:
+            return
+        check_gpu_sizes(hidden_size=self.stacks.hidden, moe_intermediate_size=self.stacks.width)
+        for what, count, most in (
+            ("experts in a layer", self.mlps.count, route.MAX_EXPERTS),
+            ("experts for a token", self.routing.top_k, route.MAX_TOP_K),
+            ("groups of experts", self.routing.groups, route.MAX_GROUPS),
+        ):
+            if count > most:
+                raise InvalidArgument(f"model: the GPU takes at most {most} {what}, got {count}")
 
     def kernels(self, backend: Backend) -> list[KernelSpec]:
-        return []
+        return [
+            *backend.linear_kernels(self.router),
+            *route.specs(self.mlps.count, self.routing),
+            *experts_kernel.specs(self.mlps, current_target()),
+            *(self.shared.kernels(backend) if self.shared else ()),
+        ]
 
     def lora_targets(self) -> dict[int, LoraTarget]:
         return self.shared.lora_targets() if self.shared else {}

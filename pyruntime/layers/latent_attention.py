@@ -1,15 +1,30 @@
 """Multi-head latent attention, whose cache holds one short vector a token for all heads."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 from pyruntime.backends.base import Backend
 from pyruntime.checkpoints.weights import Split, Weight
 from pyruntime.dtypes import Array
-from pyruntime.kernels.arguments import CacheScales, Latent, Linear, Norm, Rotary
-from pyruntime.kernels.loader import KernelSpec
+from pyruntime.errors import InvalidArgument
+from pyruntime.kernels import attention, merge
+from pyruntime.kernels import latent as latent_kernel
+from pyruntime.kernels.arguments import (
+    UNLIMITED,
+    CacheScales,
+    Latent,
+    Linear,
+    Norm,
+    Rotary,
+    Run,
+    TokenBatch,
+)
+from pyruntime.kernels.attention_tilings import Heads
+from pyruntime.kernels.loader import KernelSpec, current_target
 from pyruntime.layers.attention import check_ranks_divide
-from pyruntime.layers.block import refuse_gpu
+from pyruntime.layers.block import check_gpu_sizes
+from pyruntime.layers.expanded_heads import LONG_RUN, ExpandedHeads
 from pyruntime.layers.linears import joined_linear, output_linear
 from pyruntime.layers.lora_targets import LoraTarget, ModuleId, part_targets
 from pyruntime.layers.sizes import LatentSizes, Sizes
@@ -17,6 +32,7 @@ from pyruntime.layers.step import CacheSpec, Step
 from pyruntime.parallel.helix import attend_across_ranks
 
 _INNER_NORM_EPS = 1e-6  # whatever rms_norm_eps says
+_GPU_LATENTS = (16, 32, 64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
@@ -78,27 +94,40 @@ class LatentAttention:
 
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
         backend, group, (pages, window, batch) = step.backend, step.group, step.caches[layer]
-        tokens, latent = len(hidden), self.latent
-        queries, adapters = self.fill_cache(step, layer, hidden), step.adapters(layer, "expansion")
-        if self.expand_queries:
-            queries = step.linear(layer, "expand_queries", self.expand_queries, queries)
-        queries = queries.reshape(tokens, self.heads, -1)
-        folded = backend.fold_queries(queries, batch, latent, adapters)
-
-        own_heads = self.heads // group.shard.size
-        mixed = backend.empty((tokens, own_heads, self.widths.latent), hidden.dtype)
-        attend_across_ranks(
-            backend, group, folded, pages, batch, window, self.score_scale, mixed, self.cache_scales
-        )
-        values = backend.unfold_values(mixed, group.shard.rank * own_heads, latent, adapters)
-        return step.linear(layer, "output", self.output, values.reshape(tokens, -1), residual)
+        latent, adapters = self.latent, step.adapters(layer, "expansion")
+        queries, own_heads = self.fill_cache(step, layer, hidden), self.heads // group.shard.size
+        values = backend.empty((len(hidden), own_heads, latent.value_size), hidden.dtype)
+        expands = adapters is None and window.size == UNLIMITED and self._can_expand(backend)
+        for tokens, run in _cut_at_long_runs(len(hidden), step.runs if expands else ()):
+            own = slice(tokens.start, tokens.stop)
+            context = (pages, _part_of(batch, tokens), window, self.score_scale)
+            if run:
+                heads = ExpandedHeads(backend, latent, run)
+                attend_across_ranks(
+                    heads, group, queries[own], *context, values[own], self.cache_scales
+                )
+                continue
+            folded = backend.fold_queries(queries[own], latent, adapters)
+            mixed = backend.empty((len(tokens), own_heads, latent.size), hidden.dtype)
+            attend_across_ranks(backend, group, folded, *context, mixed, self.cache_scales)
+            first_head = group.shard.rank * own_heads
+            backend.unfold_values(mixed, first_head, latent, values[own], adapters)
+        return step.linear(layer, "output", self.output, values.reshape(len(hidden), -1), residual)
 
     def fill_cache(self, step: Step, layer: int, hidden: Array) -> Array:
-        (pages, _, batch), cached = step.caches[layer], self.cache.head_size
+        backend, (pages, _, batch), cached = step.backend, step.caches[layer], self.cache.head_size
         compressed = step.linear(layer, "compress", self.compress, hidden)
-        latents = compressed[:, -cached:]
-        step.backend.append_latent(latents, pages, batch, self.latent, self.cache_scales)
-        return compressed[:, :-cached]
+        queries = compressed[:, :-cached]
+        if self.expand_queries:
+            queries = backend.gather_rows(queries)
+            queries = step.linear(layer, "expand_queries", self.expand_queries, queries)
+        queries = queries.reshape(len(hidden), self.heads, -1)
+        return backend.append_latent(
+            compressed[:, -cached:], queries, pages, batch, self.latent, self.cache_scales
+        )
+
+    def _can_expand(self, backend: Backend) -> bool:
+        return backend.expands_latents(self.widths.plain + self.widths.rotary, self.widths.value)
 
     @property
     def cache(self) -> CacheSpec:
@@ -110,11 +139,36 @@ class LatentAttention:
 
     def check(self, ranks: int, on_gpu: bool) -> None:
         check_ranks_divide(self.heads, ranks)
-        if on_gpu:
-            refuse_gpu("latent attention")
+        if not on_gpu:
+            return
+        query_rank, latent, plain, rotary, value = astuple(self.widths)
+        check_gpu_sizes(
+            q_lora_rank=query_rank or 0,
+            qk_nope_head_dim=plain,
+            qk_rope_head_dim=rotary,
+            v_head_dim=value,
+        )
+        if latent not in _GPU_LATENTS or plain > 512 or rotary > 128:
+            raise InvalidArgument(
+                f"model: the GPU needs a kv_lora_rank among {_GPU_LATENTS}, a qk_nope_head_dim of "
+                f"at most 512 and a qk_rope_head_dim of at most 128, got {latent}, {plain} and "
+                f"{rotary}"
+            )
 
     def kernels(self, backend: Backend) -> list[KernelSpec]:
-        return []
+        dtype, widths, fp8 = backend.dtype, self.widths, self.cache_scales is not None
+        folded = Heads(dtype, self.heads, self.cache.head_size, widths.latent, fp8, is_latent=True)
+        kernels = [*attention.specs(folded, current_target())]
+        linears = [self.compress, self.expand_queries, self.output]
+        if self._can_expand(backend):
+            expanded = Heads(dtype, self.heads, widths.plain + widths.rotary, widths.value, False)
+            kernels += attention.specs(expanded, current_target(), has_singles=False)
+            kernels += merge.specs(dtype, dtype)
+            linears.append(self.latent.expansion)
+        kernels += latent_kernel.specs(dtype, self.latent, fp8)
+        return kernels + [
+            each for linear in linears if linear for each in backend.linear_kernels(linear)
+        ]
 
     def lora_targets(self) -> dict[int, LoraTarget]:
         targets = {
@@ -125,3 +179,21 @@ class LatentAttention:
         if self.expand_queries:
             targets |= part_targets("expand_queries", self.expand_queries, (ModuleId.ATTN_Q_B,))
         return targets
+
+
+def _cut_at_long_runs(tokens: int, runs: Sequence[Run]) -> list[tuple[range, Run | None]]:
+    """Each long run, and the tokens between them."""
+    parts: list[tuple[range, Run | None]] = []
+    first = 0
+    for run in runs:
+        if len(run.tokens) >= LONG_RUN:
+            parts += [(range(first, run.tokens.start), None), (run.tokens, run)]
+            first = run.tokens.stop
+    return [part for part in (*parts, (range(first, tokens), None)) if part[0]]
+
+
+def _part_of(batch: TokenBatch, tokens: range) -> TokenBatch:
+    """It has plans of its own, which the layers of a step share too."""
+    assert batch.plans is not None
+    own, plans = slice(tokens.start, tokens.stop), batch.plans.setdefault(tokens, {})
+    return replace(batch, rows=batch.rows[own], positions=batch.positions[own], plans=plans)

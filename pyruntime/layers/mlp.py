@@ -7,9 +7,9 @@ from typing import Self
 from pyruntime.backends.base import Backend
 from pyruntime.checkpoints.weights import Split
 from pyruntime.dtypes import Array
-from pyruntime.errors import InvalidArgument
 from pyruntime.kernels.arguments import Linear, Norm
 from pyruntime.kernels.loader import KernelSpec
+from pyruntime.layers.block import check_gpu_sizes
 from pyruntime.layers.linears import joined_linear, output_linear
 from pyruntime.layers.lora_targets import LoraTarget, ModuleId, part_targets
 from pyruntime.layers.sizes import Sizes
@@ -53,12 +53,9 @@ class Mlp:
         return int(self.up.weight.shape[0]) + self.up.out_features
 
     def check(self, ranks: int, on_gpu: bool) -> None:
-        sizes = zip(("hidden_size", "intermediate_size"), self.down.weight.shape, strict=True)
-        for name, size in sizes:
-            if on_gpu and size % 8:
-                raise InvalidArgument(
-                    f"model: the GPU needs a {name} that is a multiple of 8, got {size}"
-                )
+        if on_gpu:
+            hidden, intermediate = self.down.weight.shape
+            check_gpu_sizes(hidden_size=hidden, intermediate_size=intermediate)
 
     def kernels(self, backend: Backend) -> list[KernelSpec]:
         return [*backend.linear_kernels(self.up), *backend.linear_kernels(self.down)]

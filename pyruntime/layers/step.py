@@ -8,8 +8,10 @@ from pyruntime.backends.base import Backend
 from pyruntime.dtypes import Array
 from pyruntime.kernels.arguments import (
     PAGE_SIZE,
+    Adapters,
     Linear,
     LoraBank,
+    Run,
     TokenBatch,
     VirtualTokens,
     Window,
@@ -52,6 +54,7 @@ class Step:
     caches: Sequence[LayerCache]
     lora: LoraInputs | None = None
     virtuals: VirtualTokens | None = None
+    runs: Sequence[Run] = ()  # in their order; a graph knows of none
     layer_embeddings: Array | None = None  # [tokens, layers, width], in a model that has them
 
     def linear(
@@ -66,8 +69,8 @@ class Step:
         delta = backend.lora_delta(x, *adapters, len(linear.weight))
         return backend.linear(x, linear, residual, delta)
 
-    def adapters(self, layer: int, name: str) -> tuple[LoraBank, Array] | None:
+    def adapters(self, layer: int, name: str) -> Adapters | None:
         """What adapters add to a layer's linear of this name, if any do, and each token's slot."""
         if self.lora is None or (layer, name) not in self.lora.banks:
             return None
-        return self.lora.banks[layer, name], self.lora.slots
+        return Adapters(self.lora.banks[layer, name], self.lora.slots)

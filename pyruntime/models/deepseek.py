@@ -67,6 +67,7 @@ def sigmoid_router(config: Config, module: str) -> Routing:
     config.require("scoring_func", "sigmoid")
     experts, scale = config.expert_sizes, config.number("routed_scaling_factor")
     bias = Weight.whole(f"{module}.gate.e_score_correction_bias", experts.count)
+    bias = replace(bias, float32=True)
     renormalize = config.flag("norm_topk_prob")
     return Routing(experts.top_k, renormalize, scale, bias, *config.expert_groups())
 

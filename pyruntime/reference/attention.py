@@ -19,10 +19,6 @@ def attend(
     scales: CacheScales | None = None,
     sink_logits: np.ndarray | None = None,
 ) -> None:
-    """Beyond the kernels, it takes sink logits [heads], and a latent cache.
-
-    That has keys alone, whose first columns are also the values.
-    """
     (tokens, heads, _), value_size = queries.shape, out.shape[-1]
     values = np.zeros((tokens, heads, value_size), np.float32)
     max_and_sum = np.tile(np.array([-np.inf, 0], np.float32), (tokens, heads, 1))
@@ -54,14 +50,15 @@ def _read_context(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The [keys, 2 or 1, kv_heads, head_size] that any query sees, and a [queries, keys] mask."""
     rank, ranks = batch.shard.rank, batch.shard.size
-    end = min(int(positions.max()) + 1, batch.page_table.shape[1] * ranks * PAGE_SIZE)
+    first, end_entry = batch.first_entry, batch.first_entry + batch.page_table.shape[1]
+    end = min(int(positions.max()) + 1, end_entry * ranks * PAGE_SIZE)
     oldest = max(int(positions.min()) + 1 - window.size + window.sinks, 0)
     keys = np.r_[: min(window.sinks, oldest, end), oldest:end]
-    keys = keys[keys // PAGE_SIZE % ranks == rank]
+    keys = keys[(keys // PAGE_SIZE % ranks == rank) & (keys >= first * ranks * PAGE_SIZE)]
     age = positions[:, None] - keys
     shown = (age >= 0) & ((age < window.size - window.sinks) | (keys < window.sinks))
     seen = shown.any(0)
-    pages = batch.page_table[row, keys[seen] // PAGE_SIZE // ranks]
+    pages = batch.page_table[row, keys[seen] // PAGE_SIZE // ranks - first]
     exists = (pages >= 0) & (pages < len(cache))
     context = np.zeros((len(pages), *cache.shape[1:3], cache.shape[4]), np.float32)
     stored = cache[pages[exists], :, :, keys[seen][exists] % PAGE_SIZE]

@@ -26,5 +26,5 @@ def embed(
     return out
 
 
-def gather_rows(source: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    return source[indices]
+def gather_rows(source: np.ndarray, indices: np.ndarray | None = None) -> np.ndarray:
+    return source.copy() if indices is None else source[indices]

@@ -1,27 +1,23 @@
-"""A mixture of experts in NumPy: the choice of experts, and the weighted sum of their outputs."""
+"""The twins of kernels/route.py and kernels/experts.py."""
 
 import numpy as np
 
 from pyruntime.dtypes import FLOAT32
-from pyruntime.kernels.arguments import ExpertMlps, Linear, Routing
-from pyruntime.reference.linear import ACTIVATIONS
+from pyruntime.kernels.arguments import NO_EXPERT, ExpertMlps, Linear, Routing
+from pyruntime.reference.linear import activate
 from pyruntime.reference.packed import multiply
-
-NO_EXPERT = -1
 
 
 def route(logits: np.ndarray, routing: Routing, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's experts and their weights, both [tokens, top_k]. A tie goes to the first.
-
-    A token whose entry of `rows` is -1 is padding, and gets no expert.
-    """
+    if routing.logit_bias is not None:
+        logits = logits + routing.logit_bias.astype(FLOAT32)
     if routing.selection_bias is None:
         scores = np.exp(logits - logits.max(-1, keepdims=True))
         scores /= scores.sum(-1, keepdims=True)
         merits, counted = scores, 1
     else:
         scores = 1 / (1 + np.exp(-logits))
-        merits, counted = scores + routing.selection_bias.astype(FLOAT32), 2
+        merits, counted = scores + routing.selection_bias, 2
 
     by_group = merits.reshape(len(logits), routing.groups, -1).copy()
     group_merits = np.sort(by_group)[..., -counted:].sum(-1)
@@ -46,12 +42,11 @@ def mix_experts(
     weights: np.ndarray,
     residual: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Only the chosen experts are read. A token's terms are added in the order of their experts."""
     total = np.zeros(x.shape, FLOAT32)
     for expert in np.unique(chosen[chosen != NO_EXPERT]).tolist():
         tokens, slots = np.nonzero(chosen == expert)
-        gate, up = np.split(_product(x[tokens], mlps.up, expert, mlps.count), 2, axis=1)
-        activated = _activate(gate, up, mlps).astype(x.dtype, copy=False)
+        gates_and_ups = _product(x[tokens], mlps.up, expert, mlps.count)
+        activated = activate(gates_and_ups, mlps.up).astype(x.dtype, copy=False)
         outputs = _product(activated, mlps.down, expert, mlps.count)
         total[tokens] += weights[tokens, slots, None] * outputs
     if residual is not None:
@@ -70,11 +65,3 @@ def _product(x: np.ndarray, layer: Linear, expert: int, count: int) -> np.ndarra
     if layer.bias is not None:
         values += layer.bias[rows.start : rows.stop].astype(FLOAT32)
     return values
-
-
-def _activate(gate: np.ndarray, up: np.ndarray, mlps: ExpertMlps) -> np.ndarray:
-    if mlps.clamp is None:
-        return ACTIVATIONS[mlps.up.activation](gate) * up
-    limit, alpha = mlps.clamp.limit, mlps.clamp.alpha
-    gate = np.minimum(gate, limit)
-    return (np.clip(up, -limit, limit) + 1) * gate / (1 + np.exp(-alpha * gate))

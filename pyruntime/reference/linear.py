@@ -34,9 +34,7 @@ def linear(
     for addend in (layer.bias, delta):
         if addend is not None:
             values += _wide(addend)
-    activated = ACTIVATIONS[layer.activation](values[:, : layer.out_features])
-    if layer.gated:
-        activated *= values[:, layer.out_features :]
+    activated = activate(values, layer)
     activated *= np.float32(layer.scale)
     if layer.cap:
         activated = layer.cap * np.tanh(activated / layer.cap)
@@ -46,6 +44,17 @@ def linear(
         return activated.astype(layer.out_dtype, copy=False)
     out[...] = activated
     return out
+
+
+def activate(values: np.ndarray, layer: Linear) -> np.ndarray:
+    if not layer.gated:
+        return ACTIVATIONS[layer.activation](values)
+    gate, up = np.split(values, 2, axis=1)
+    if layer.clamp is None:
+        return ACTIVATIONS[layer.activation](gate) * up
+    limit, alpha = layer.clamp.limit, layer.clamp.alpha
+    gate = np.minimum(gate, limit)
+    return (np.clip(up, -limit, limit) + 1) * gate / (1 + np.exp(-alpha * gate))
 
 
 def _wide(array: np.ndarray) -> np.ndarray:

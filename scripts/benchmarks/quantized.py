@@ -8,17 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pyruntime import LLM
-from pyruntime.checkpoints.loading import load_weights, random_weights
-from pyruntime.checkpoints.quantized.loading import load_packed
-from pyruntime.checkpoints.quantized.plan import plan_packed
-from pyruntime.dtypes import BFLOAT16
 from pyruntime.memory.cuda import cupy
 from pyruntime.memory.device import CudaDevice, Device
-from pyruntime.models.stored_model import StoredModel
 from scripts.benchmarks import workloads
 from scripts.benchmarks.quantized_files import CONFIGS, config_of, file_bytes, write_checkpoint
 from scripts.benchmarks.results import Result
-from scripts.benchmarks.shapes import shape_folder
+from scripts.benchmarks.shapes import load_model, shape_folder
 
 CASES = ("batch 1", "batch 32", "batch 256", "prefill 4k")
 # vLLM on each of those in turn, recorded on an H200.
@@ -29,15 +24,16 @@ _FEW_LAYERS = {"num_hidden_layers": 4, "vocab_size": 1024}
 def speed(form: str) -> Iterator[Result]:
     settings: dict[str, Any] = {"kv_cache_dtype": "fp8"} if form == "fp8-kv" else {}
     settings |= workloads.SETTINGS
-    with shape_folder("8B") as folder:
-        (folder / "config.json").write_text(json.dumps(config_of(form.removesuffix("-kv"))))
-        with LLM(folder, "cuda", "bfloat16", random_weights=True, **settings) as llm:
-            for index, case in enumerate(CASES):
-                unit, value, _ = workloads.measure(llm, workloads.WORKLOADS[case])
-                peers: dict[str, float] = {}
-                if form in VLLM:
-                    peers["vLLM (recorded)"] = VLLM[form][index]
-                yield Result(f"8B {form}", case, unit, value, peers)
+    with (
+        shape_folder("8B", quantization_config=CONFIGS[form.removesuffix("-kv")]) as folder,
+        LLM(folder, "cuda", "bfloat16", random_weights=True, **settings) as llm,
+    ):
+        for index, case in enumerate(CASES):
+            unit, value, _ = workloads.measure(llm, workloads.WORKLOADS[case])
+            peers: dict[str, float] = {}
+            if form in VLLM:
+                peers["vLLM (recorded)"] = VLLM[form][index]
+            yield Result(f"8B {form}", case, unit, value, peers)
 
 
 def loading() -> Iterator[Result]:
@@ -78,12 +74,4 @@ def _load(
     folder: str, device: Device, quantization: str | None = None, random: bool = False
 ) -> tuple[object, float]:
     start = time.perf_counter()
-    stored = StoredModel(folder, quantization=quantization)
-    planned = plan_packed(stored.architecture.model, stored.packed_sources(random))
-    model = load_packed(planned, device, BFLOAT16)
-    if random:
-        model = random_weights(model, device, BFLOAT16)
-    else:
-        model = load_weights(model, stored.tensor, device, BFLOAT16)
-    device.synchronize()
-    return model, time.perf_counter() - start
+    return load_model(folder, device, quantization, random), time.perf_counter() - start

@@ -32,6 +32,9 @@ SECTIONS = {
         form: Section("quantized", "speed", form) for form in ("fp8", "fp8-block", "fp8-kv", "int4")
     },
     "loading": Section("quantized", "loading"),
+    "expert-models": Section("experts", "models"),
+    "expert-layers": Section("experts", "layers"),
+    "latent": Section("latent"),
     "cuda": Section("generation", argument="cuda"),
     "tensorrt": Section("generation", argument="tensorrt"),
     "transformers": Section("peers"),

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyruntime.dtypes import E4M3, FLOAT32
-from pyruntime.kernels.arguments import ExpertMlps, Linear, Routing
+from pyruntime.kernels.arguments import NO_EXPERT, ExpertMlps, Linear, Routing
 from pyruntime.kernels.packed import Fp8Matrix
-from pyruntime.reference.experts import NO_EXPERT, mix_experts, route
+from pyruntime.reference.experts import mix_experts, route
 from tests.support import assert_close
 
 

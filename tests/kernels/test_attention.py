@@ -28,20 +28,21 @@ def in_fp8(contexts):
     return dataclasses.replace(contexts, cache=codes, dense=dense)
 
 
-def check_kernel(contexts, window=WINDOWS[0], groups=1, scales=None):
+def check_kernel(contexts, window=WINDOWS[0], groups=1, scales=None, sinks=None, value_size=None):
     queries, cache, batch = contexts.queries, contexts.cache, contexts.batch
     tokens, heads, head_size = queries.shape
     shape = (groups, tokens, heads // groups)
     expected, expected_stats = (
-        np.empty((*shape, head_size), FLOAT32),
+        np.empty((*shape, value_size or head_size), FLOAT32),
         np.empty((*shape, 2), FLOAT32),
     )
-    twin.attend(queries, cache, batch, window, 0.2, expected, expected_stats, scales)
+    twin.attend(queries, cache, batch, window, 0.2, expected, expected_stats, scales, sinks)
 
     out = to_gpu(np.full(expected.shape, np.nan, queries.dtype))
     stats = to_gpu(np.full(expected_stats.shape, 7, FLOAT32))
     spaced = to_gpu(np.concatenate([queries, queries], axis=1))[:, :heads]
-    attention.attend(spaced, to_gpu(cache), batch_to_gpu(batch), window, 0.2, out, stats, scales)
+    context = (to_gpu(cache), batch_to_gpu(batch), window, 0.2)
+    attention.attend(spaced, *context, out, stats, scales, None if sinks is None else to_gpu(sinks))
     assert_close(out, expected, TOLERANCE[queries.dtype])
     np.testing.assert_allclose(stats.get(), expected_stats, rtol=1e-3, atol=1e-3, equal_nan=False)
 
@@ -138,6 +139,16 @@ class TestKernels:
                 is_prefill,
             )
             check_kernel(contexts, window, groups=3)
+
+    @pytest.mark.parametrize(("head_size", "fp8"), [(64, False), (64, True), (80, False)])
+    def test_sink_logits_count_once_whatever_the_parts(self, is_prefill, head_size, fp8):
+        sinks = np.array([-np.inf, -40, 0, 2, 6, 9, 12, 90], FLOAT16)
+        lengths, sizes = [(4500, 3), (9, 9), (130, 40)], (8, 2, head_size, FLOAT16)
+        for shard in (Shard(), Shard(1, 2)):
+            contexts = make_contexts(lengths, *sizes, Window(), shard, is_prefill)
+            contexts.batch.rows[[5, 20]] = -1
+            contexts, scales = (in_fp8(contexts), SCALES) if fp8 else (contexts, None)
+            check_kernel(contexts, groups=shard.size, scales=scales, sinks=sinks)
 
     def test_pages_outside_the_pool_hold_zeros(self, is_prefill):
         contexts = make_contexts([(70, 9), (50, 20)], 4, 2, 64, FLOAT16, is_prefill=is_prefill)

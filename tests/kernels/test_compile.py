@@ -18,6 +18,8 @@ from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pyruntime.kernels import (
     attention,
     embed,
+    experts,
+    latent,
     linear,
     linear_hopper,
     loader,
@@ -32,10 +34,12 @@ from pyruntime.kernels import (
     publish_outputs,
     quantize,
     rotary,
+    route,
 )
 from pyruntime.kernels import norm as norm_kernel
 from pyruntime.kernels import nvrtc as compiler
-from pyruntime.kernels.arguments import Linear, Norm, Rotary
+from pyruntime.kernels.arguments import ExpertMlps, Latent, Linear, Norm, Rotary, Routing
+from pyruntime.kernels.attention_tilings import Heads
 from pyruntime.kernels.source import CUDA_SRC, read_source
 from pyruntime.memory.cuda import cupy
 from tests.packed import FORMATS, make_matrix
@@ -95,9 +99,10 @@ def all_specs(target):
     for dtype, head_sizes in ((BFLOAT16, (64, 128)), (FLOAT16, (16, 80, 128, 192, 256))):
         specs += kernel_specs(dtype) + merge.specs(dtype, dtype) + packing.specs(dtype)
         for head_size in head_sizes:
-            specs += attention.specs(dtype, head_size, target) + rotary.specs(dtype, head_size)
+            specs += attention.specs(Heads(dtype, 8, head_size, head_size, False), target)
+            specs += rotary.specs(dtype, head_size)
         for head_size in (64, 128) if dtype == BFLOAT16 else (16, 80, 256):
-            specs += attention.specs(dtype, head_size, target, fp8=True)
+            specs += attention.specs(Heads(dtype, 8, head_size, head_size, True), target)
             specs += rotary.specs(dtype, head_size, fp8=True)
         specs += rotary.specs(dtype, 128, Rotary(np.empty(12)), fp8=True)
         specs += embed.specs(dtype) + norm_kernel.specs(dtype) + lora.specs(dtype) + pages.specs()
@@ -122,7 +127,26 @@ def all_specs(target):
         hoppers = packed_hopper.specs(layer, target, 256)[index % 5 :][:1]
         few = packed_linear.specs(layer, target)
         specs += [packed_matrix.unpack_spec(matrix), few[index % len(few)], *hoppers]
-    return set(specs)
+    return {*specs, *expert_specs(target), *latent_specs(target)}
+
+
+def expert_specs(target):
+    packed = dataclasses.replace(make_matrix("mxfp4", 256, 128, 32)[0], dtype=BFLOAT16)
+    mlps = ExpertMlps(Linear(np.empty((256, 64), BFLOAT16), gated=True), Linear(packed), 2)
+    biased = Routing(2, logit_bias=np.empty(6, BFLOAT16))
+    return [*experts.specs(mlps, target), *route.specs(6, biased), *route.specs(256, Routing(8))]
+
+
+def latent_specs(target):
+    specs = []
+    if target.hopper:
+        specs += attention.specs(Heads(BFLOAT16, 16, 192, 128, False), target, has_singles=False)
+    for dtype, size, plain, rotary_size in ((BFLOAT16, 512, 128, 64), (FLOAT16, 32, 24, 8)):
+        norm, matrix = Norm(np.empty(size), 1e-6), Linear(np.empty((8, size)))
+        for fp8 in (False, True):
+            specs += attention.specs(Heads(dtype, 16, size + rotary_size, size, fp8, True), target)
+            specs += latent.specs(dtype, Latent(norm, matrix, plain, 16, None, True), fp8)
+    return specs
 
 
 @pytest.mark.parametrize("major", WHEELS)

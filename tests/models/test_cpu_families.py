@@ -1,4 +1,4 @@
-"""The families that run only on the cpu back end, against transformers and peft."""
+"""Experts, latent attention and Gemma 4 on the cpu back end, against transformers and peft."""
 
 import copy
 import json
@@ -176,16 +176,8 @@ def test_a_draft_layer_after_the_last_is_skipped(tiny, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
-@pytest.mark.parametrize(
-    ("family", "cause"),
-    [
-        ("mixtral", "a mixture of experts"),
-        ("deepseek-v3", "latent attention"),
-        ("gemma4", "attention with normed values"),
-    ],
-)
-def test_a_gpu_is_refused_before_any_weights(tiny, monkeypatch, backend, family, cause):
-    folder = tiny(family)[0]
+def test_gemma_4_refuses_a_gpu_before_any_weights(tiny, monkeypatch, backend):
+    folder, cause = tiny("gemma4")[0], "attention with normed values"
     monkeypatch.setattr(Checkpoint, "open_tensors", None)
     with pytest.raises(InvalidArgument, match=f"{cause}, which does not run on a GPU yet; choose"):
         Executor(folder, backend)

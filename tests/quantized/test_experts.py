@@ -7,12 +7,24 @@ import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from pyruntime import Executor
+from pyruntime.backends.cpu import CpuBackend
 from pyruntime.checkpoints.quantized.config import ON_LOAD_SCHEMES
 from pyruntime.checkpoints.quantized.rounding import quantize
 from pyruntime.checkpoints.weights import Weight
+from pyruntime.dtypes import FLOAT16
 from pyruntime.kernels.packed import FourBitMatrix, Fp8Matrix, PackedMatrix
+from pyruntime.reference import experts as twin
 from pyruntime.reference.packed import dequantize
-from tests.generating import SMALL, make_request, reference_logits
+from tests.generating import (
+    LOGITS,
+    SMALL,
+    assert_response_equals,
+    make_request,
+    random_prompt,
+    reference_logits,
+    respond,
+)
 from tests.parallel.test_helix import serve
 from tests.quantized.files import (
     EXPERT_FORMATS,
@@ -25,22 +37,26 @@ from tests.quantized.files import (
     read_tensors,
 )
 from tests.quantized.gpt_oss import save_mxfp4
-from tests.support import assert_close
+from tests.support import TOLERANCE, assert_close
 from tests.tiny import make_model
 
 MIXED = "qwen3-moe-compressed-mixed"
 
 
-@pytest.fixture(scope="module")
-def mxfp4(tmp_path_factory):
-    """gpt-oss's folder, and transformers' logits on its own reading of the experts."""
-    folder = tmp_path_factory.mktemp("mxfp4")
-    model, tensors = save_mxfp4(folder), read_tensors(folder)
+def mxfp4_reference(folder, **settings):
+    """Saves gpt-oss, and returns transformers' model with its own reading of the experts."""
+    model, tensors = save_mxfp4(folder, **settings), read_tensors(folder)
     for name, parameter in model.named_parameters():
         if f"{name}_blocks" in tensors:
             stored = tensors[f"{name}_blocks"], tensors[f"{name}_scales"]
             parameter.data.copy_(convert_moe_packed_tensors(*stored, dtype=torch.float32))
-    return folder, reference_logits(model, TOKENS)
+    return model
+
+
+@pytest.fixture(scope="module")
+def mxfp4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mxfp4")
+    return folder, reference_logits(mxfp4_reference(folder), TOKENS)
 
 
 def last_block(folder, **settings):
@@ -58,6 +74,43 @@ def test_gpt_oss_s_mxfp4_equals_the_reference(mxfp4, caplog):
     assert_close(logits_of(folder), expected, 1e-5)
     assert not caplog.messages
     assert last_block(folder).feed_forward.mlps.up.weight.codes.nbytes == 6 * 2 * 96 * 64 // 2
+
+
+def clearly_routed_tokens(folder, monkeypatch):
+    """Those whose experts stay the same when the routers' logits move by a hundredth."""
+    random, is_clear = np.random.default_rng(0), np.ones(len(TOKENS), bool)
+
+    def route(logits, *others):
+        choice = twin.route(logits, *others)
+        for noise in random.uniform(-0.01, 0.01, (20, *logits.shape)):
+            moved, _ = twin.route(logits + noise * logits.std(), *others)
+            is_clear[np.flatnonzero((np.sort(moved) != np.sort(choice[0])).any(1))] = False
+        return choice
+
+    monkeypatch.setattr(CpuBackend, "route", staticmethod(route))
+    logits_of(folder)
+    return is_clear
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EXPERT_FORMATS)
+def test_gpu_logits_equal_the_reference(name, monkeypatch):
+    """These models have one layer, so a near tie moves no other token."""
+    is_clear = clearly_routed_tokens(WRITTEN_EXPERTS / name, monkeypatch)
+    assert is_clear.mean() > 0.75
+    with Executor(WRITTEN_EXPERTS / name, "cuda", "float16", **SMALL) as executor:
+        logits = respond(executor, TOKENS, 1, **LOGITS).context_logits
+    assert_close(logits[is_clear], expected_logits(name)[is_clear], 2 * TOLERANCE[FLOAT16])
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", "float32"), pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu)],
+)
+def test_gpt_oss_s_mxfp4_generates(tmp_path, backend, dtype):
+    model, prompt = mxfp4_reference(tmp_path, clear_routing=True), random_prompt(150)
+    with Executor(tmp_path, backend, dtype, **SMALL) as executor:
+        assert_response_equals(respond(executor, prompt, **LOGITS), model, prompt, dtype)
 
 
 def test_two_ranks_equal_the_reference(mxfp4, tmp_path):
