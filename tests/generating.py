@@ -36,7 +36,7 @@ def make_request(prompt, max_new_tokens=8, **fields):
 
 def respond(executor, prompt, max_new_tokens=8, **fields):
     response = executor.submit(make_request(prompt, max_new_tokens, **fields)).result(timeout=300)
-    assert response.error is None
+    assert response.error is None, response.error
     return response
 
 

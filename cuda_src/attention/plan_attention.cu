@@ -18,6 +18,8 @@ struct Sharing {
   // Starting a task is slow. If the tasks are more than the blocks, and on average have at most so
   // many pages, a block works as two teams, one of which reads while the other starts.
   i64 team_pages;
+  // Where a few late tasks cannot use the whole GPU, parts are rather a little longer than a share.
+  i64 rounds_down;
 
   DEVICE int part_rounds(i64 total) const {
     const i64 share = (total + blocks - 1) / blocks;
@@ -95,7 +97,8 @@ __global__ void plan_attention(Plan plan, TokenBatch batch, Window window, Token
   const int part_rounds = sharing.part_rounds(total * plan.head_tiles);
   const int longest_whole = part_rounds + part_rounds / 2;
   auto parts_of = [&](int rounds) {
-    return rounds > longest_whole ? ceil_div(rounds, part_rounds) : 1;
+    if (rounds <= longest_whole) return 1;
+    return sharing.rounds_down ? max(rounds / part_rounds, 2) : ceil_div(rounds, part_rounds);
   };
   auto take_place = [&](int rounds) {
     const int bucket = rounds > longest_whole ? 0 : WARP - rounds * (WARP - 1) / longest_whole;

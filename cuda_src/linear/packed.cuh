@@ -33,9 +33,13 @@ struct PackedMatrix {
   static constexpr bool IS_BF16 = same_type<T, bf16>, HAS_GROUPS = GROUP_BITS != WHOLE_ROW;
   static constexpr bool HAS_ZEROS = CODES == INTEGER_WITH_ZEROS;
   static constexpr bool IS_INTEGER = CODES == INTEGER || HAS_ZEROS;
+  // In small groups, where each weight is scaled, E2M1's bits are only moved into place. The scale
+  // and the factor then make up for the 2^126 between the two types' exponents.
+  static constexpr bool ONLY_MOVES = CODES == E2M1 && IS_BF16 && (GROUP == 16 || GROUP == 32);
   // The scales take over this much from the values. An integer code is read as a subnormal, which
   // one product cannot bring up to 1, and FP8's scales are too small for float16.
-  static constexpr float UNIT = IS_INTEGER                 ? (IS_BF16 ? 0x1p6f : 0x1p9f)
+  static constexpr float UNIT = ONLY_MOVES                 ? 0x1p117f
+                                : IS_INTEGER               ? (IS_BF16 ? 0x1p6f : 0x1p9f)
                                 : CODES == FP8 && !IS_BF16 ? E4M3_BIAS_FACTOR<f16>
                                                            : 1.0f;
 
@@ -49,18 +53,23 @@ struct PackedMatrix {
     float scale;
     u32 minus_zero;
 
-    // The 4-bit codes at bits LOW and 16 + HIGH of a word. Each of the two is 0 or 4.
+    // The 4-bit codes at bits LOW and 16 + HIGH of a word. Each of the two is 0 or 4. If they
+    // differ, E2M1 takes the word for one byte, which holds both.
     template <int LOW, int HIGH>
     DEVICE u32 from_nibbles(u32 word) const {
       if constexpr (IS_INTEGER) {
         constexpr u32 LARGEST_POWER = IS_BF16 ? 0x7f00 : 0x7800, HALVING = IS_BF16 ? 0x80 : 0x400;
         constexpr u32 POWERS = LARGEST_POWER * 0x10001u - HALVING * (LOW | HIGH << 16);
         return fma_pairs<T>(word & (0xfu << LOW | 0xf0000u << HIGH), POWERS, minus_zero);
+      } else if constexpr (LOW != HIGH) {
+        return from_nibbles<0, 0>(word * 0x1001u);
+      } else if constexpr (IS_BF16) {
+        // One product copies a code both to the sign's place and to that of the other three bits.
+        const u32 moved = (word & 0x000f000fu << LOW) * (0x1040u >> LOW) & 0x81c081c0u;
+        return ONLY_MOVES ? moved : fma_pairs<T>(moved, 0x7e807e80u);
       } else {
-        const u32 codes = LOW == HIGH ? word >> LOW : (word & 0xff) * 0x1001u;
-        const u32 fields = (codes & 0x00070007u) << (IS_BF16 ? 6 : 9);
-        const u32 bias_factor = IS_BF16 ? 0x7e807e80u : 0x74007400u;
-        return fma_pairs<T>(fields | (codes << 12 & MINUS_ZEROS), bias_factor);
+        const u32 codes = word >> LOW;
+        return fma_pairs<T>((codes & 0x00070007u) << 9 | (codes << 12 & MINUS_ZEROS), 0x74007400u);
       }
     }
 
@@ -121,7 +130,9 @@ struct PackedMatrix {
 
   // A row that is one group has its scale in here.
   DEVICE float factor(int row) const {
-    const float scale = HAS_GROUPS ? 1.0f : UNIT * widen_scale(scales[group_index(row, 0)]);
+    const float scale = ONLY_MOVES   ? 0x1p9f
+                        : HAS_GROUPS ? 1.0f
+                                     : UNIT * widen_scale(scales[group_index(row, 0)]);
     return factors ? scale * factors[row] : scale;
   }
 };

@@ -20,7 +20,7 @@ struct PackedWeights {
   const Matrix& matrix;
   int out_features;
   bool gated;
-  int expert;
+  int first_half;
   int rows[2];  // of W, for this lane's two halves of a fragment
   float factors[2];
   Group groups[2], next[2];  // for this step, and for those ahead
@@ -31,7 +31,7 @@ struct PackedWeights {
   }
 
   DEVICE void fetch(u32 target, u32 barrier, int first_column, int turn) const {
-    copy_box(target, map, barrier, turn * ROW_BYTES / 2, first_column, expert * (1 + gated), 0);
+    copy_box(target, map, barrier, turn * ROW_BYTES / 2, first_column, first_half, 0);
   }
 
   DEVICE void start(int first_column, int turn) {
@@ -39,7 +39,7 @@ struct PackedWeights {
     for (int half = 0; half < 2; ++half) {
       const int is_up = gated && own_row(half) >= ROWS / 2;
       const int column = first_column + own_row(half) - is_up * (ROWS / 2);
-      rows[half] = min(column, out_features - 1) + is_up * out_features;
+      rows[half] = min(column, out_features - 1) + (first_half + is_up) * out_features;
       factors[half] = matrix.factor(rows[half]);
       next[half] = matrix.group(rows[half], turn * COLUMNS);
       matrix.prefetch_group(rows[half], turn * COLUMNS + (1 + lane_id() % 4) * 128);
@@ -59,8 +59,9 @@ struct PackedWeights {
     if constexpr (Matrix::BITS == 8) {
       return group.scaled_bytes(words[2 * side], words[2 * side + 1], lane_id() % 4 * 2);
     } else {
-      const u32 byte_twice = __byte_perm(words[step % 2 * 2 + side], 0, lane_id() % 4 * 0x1111);
-      return group.scaled(group.template from_nibbles<0, 4>(byte_twice));
+      const int byte = lane_id() % 4, copies = Matrix::IS_INTEGER ? byte * 0x1111 : byte + 0x4440;
+      const u32 codes = __byte_perm(words[step % 2 * 2 + side], 0, copies);
+      return group.scaled(group.template from_nibbles<0, 4>(codes));
     }
   }
 
@@ -114,9 +115,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS<TOKENS, ROWS>, NEIGHBOURS) __clu
                   const __grid_constant__ TensorMap input_map, ExpertTiles tiles, Matrix matrix) {
   const ExpertTile tile = tiles.own<EXPERTS>(tokens);
   if (EXPERTS && tile.tokens == 0) return;
-  rest.move_to(tile), matrix.skip_rows(tile.expert * rest.rows());
+  rest.move_to(tile);
   const PackedWeights<Matrix, ROWS, DEPTH> weights{weight_map, matrix, int(rest.out_features),
-                                                   rest.gated != 0, tile.expert};
+                                                   rest.gated != 0,
+                                                   tile.expert * (rest.gated ? 2 : 1)};
   multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tile, slabs, input_map,
                                                         weights);
 }

@@ -32,6 +32,7 @@ class Sharing(NamedTuple):
     ample_rounds: int
     turns: int
     team_pages: int = 0
+    rounds_down: bool = False
 
 
 class Plan(NamedTuple):

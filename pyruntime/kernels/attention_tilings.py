@@ -115,7 +115,7 @@ def _latent(heads: Heads, target: Target) -> Launch:
     ring_bytes = _DECODE_STAGES * PAGE_SIZE * _row_bytes(heads.key_size)
     neighbours = min(target.max_shared_bytes // (ring_bytes + _LATENT_STATIC_BYTES), 3)
     blocks = target.multiprocessors * neighbours
-    sharing = Sharing(blocks, 1, least_rounds=2, ample_rounds=128, turns=2)
+    sharing = Sharing(blocks, 1, least_rounds=2, ample_rounds=128, turns=2, rounds_down=True)
     return Launch(kernel, 128, ring_bytes, 16, sharing, Inputs.POINTER_AND_EARLY_PLAN)
 
 
@@ -128,6 +128,8 @@ def _latent_hopper(heads: Heads, target: Target) -> Launch:
     shape = (heads.key_size, heads.value_size, *cache_type(heads.fp8))
     name = "latent_attention_hopper"
     shared_bytes = 3 * 64 * _row_bytes(heads.key_size) + _LATENT_SWAP_BYTES
-    sharing = Sharing(target.multiprocessors, 4, least_rounds=2, ample_rounds=128, turns=2)
+    sharing = Sharing(
+        target.multiprocessors, 4, least_rounds=1, ample_rounds=128, turns=2, rounds_down=True
+    )
     kernel = spec(f"latent/{name}.cu", name, heads.dtype, *shape)
-    return Launch(kernel, 256, shared_bytes, 64, sharing, Inputs.POINTER)
+    return Launch(kernel, 384, shared_bytes, 64, sharing, Inputs.POINTER)

@@ -15,11 +15,11 @@ from pyruntime.kernels import linear, linear_hopper, packed_hopper, packed_linea
 from pyruntime.kernels.arguments import ExpertMlps, Linear
 from pyruntime.kernels.expert_tiles import ExpertTiles
 from pyruntime.kernels.loader import KernelSpec, Target, current_target, load, spec
-from pyruntime.kernels.packed import PackedMatrix
+from pyruntime.kernels.packed import PackedMatrix, Stack
 from pyruntime.kernels.packed_matrix import is_regular, widened, widening_specs
 from pyruntime.memory.cuda import cupy
 
-_UNSORTED_TOKENS = 2
+UNSORTED_TOKENS = 2
 _THREADS = 128
 _SORT = spec("experts/sort.cu", "sort_choices")
 _COPY = spec("experts/rows.cu", "copy_to_experts")
@@ -27,38 +27,50 @@ _COPY = spec("experts/rows.cu", "copy_to_experts")
 _PORTABLE = dict.fromkeys((1, 8, 16, 32), (linear, packed_linear))
 _HOPPER = {
     **_PORTABLE,
-    **dict.fromkeys((16, 32), (linear, packed_hopper)),
-    **dict.fromkeys((64, 128), (linear_hopper, packed_hopper)),
+    16: (linear, packed_hopper),
+    **dict.fromkeys((32, 64, 128, 256), (linear_hopper, packed_hopper)),
 }
+_LARGEST_TILE_MEAN = 384  # below so many rows an expert, half-empty tiles of 256 cost too much
 
 
 def specs(mlps: ExpertMlps, target: Target) -> list[KernelSpec]:
     kernels = [_SORT, _COPY, _sum_spec(mlps.down.weight.dtype)]
     for layer in (mlps.up, mlps.down):
-        if not _stays_packed(layer, mlps.count):
+        if _is_widened(layer, mlps.count):
             kernels += widening_specs(layer.weight)
             layer = replace(
                 layer, weight=np.broadcast_to(np.zeros(1, layer.out_dtype), layer.weight.shape)
             )
         first = _first_expert(layer, mlps.count)
         for tokens in _launchers(mlps, target):
-            kernels.append(
-                _launcher(mlps, first, tokens, target).expert_spec(first, tokens, target)
-            )
+            own = first if tokens == 1 else first.without_norm
+            kernels.append(_launcher(mlps, own, tokens, target).expert_spec(own, tokens, target))
     return kernels
 
 
 def mix_experts(
-    x: Array, mlps: ExpertMlps, chosen: Array, weights: Array, residual: Array | None = None
+    x: Array,
+    mlps: ExpertMlps,
+    chosen: Array,
+    weights: Array,
+    residual: Array | None = None,
+    routed_earlier: bool = False,
 ) -> Array:
-    """residual + each token's experts' outputs, weighted. Only the chosen experts are read."""
+    """residual + each token's experts' outputs, weighted. Only the chosen experts are read.
+
+    `mlps.up` may have a norm that folds, for UNSORTED_TOKENS at most. `routed_earlier` says that a
+    linear layer has been queued since `route`.
+    """
     (tokens, features), slots, target = x.shape, chosen.shape[1], current_target()
     # Both are widened here, so that `down` is final before it is read early.
     up, down = (_readable(layer, mlps.count) for layer in (mlps.up, mlps.down))
     grid = (tokens, ceil_div(features, 8 * _THREADS))
-    if tokens <= _UNSORTED_TOKENS:
+    if tokens <= UNSORTED_TOKENS:
         rows, places = x, None
-        up_tiles = ExpertTiles(mlps.count, chosen.size, 1, (chosen, None, slots, False))
+        is_final = routed_earlier and not any(
+            _is_widened(each, mlps.count) for each in (mlps.up, mlps.down)
+        )
+        up_tiles = ExpertTiles(mlps.count, chosen.size, 1, (chosen, None, slots, is_final))
         down_tiles = up_tiles._replace(struct=(chosen, None, 1, True))
     else:
         places, up_tiles = _sort(chosen, mlps.count, _tile_tokens(mlps, chosen, target))
@@ -87,7 +99,9 @@ def _sort(chosen: Array, experts: int, tile_tokens: int) -> tuple[Array, ExpertT
 def _tile_tokens(mlps: ExpertMlps, chosen: Array, target: Target) -> int:
     """Enough that an expert seldom needs a second tile, which would read its weights again."""
     sizes, mean = _launchers(mlps, target), chosen.size / mlps.count
-    likely = min(len(chosen), max(mean + 3 * math.sqrt(mean), 2))
+    likely = min(len(chosen), max(mean + 2 * math.sqrt(mean), 2))
+    if mean < _LARGEST_TILE_MEAN:
+        likely = min(likely, 128)
     return next((size for size in sizes if size >= likely), max(sizes))
 
 
@@ -101,14 +115,16 @@ def _launcher(mlps: ExpertMlps, layer: Linear, tokens: int, target: Target) -> M
 
 
 def _readable(layer: Linear, count: int) -> Linear:
-    """Experts whose formats differ, or whose sizes suit no packed kernel, are widened each time."""
-    if not _stays_packed(layer, count):
+    if _is_widened(layer, count):
         layer = replace(layer, weight=widened(layer.weight))
     return _first_expert(layer, count)
 
 
-def _stays_packed(layer: Linear, count: int) -> bool:
-    return isinstance(layer.weight, PackedMatrix) and is_regular(_first_expert(layer, count).weight)
+def _is_widened(layer: Linear, count: int) -> bool:
+    """For each call, if the experts' formats differ or their sizes suit no packed kernel."""
+    if isinstance(layer.weight, PackedMatrix):
+        return not is_regular(_first_expert(layer, count).weight)
+    return isinstance(layer.weight, Stack)
 
 
 def _first_expert(layer: Linear, count: int) -> Linear:

@@ -139,7 +139,9 @@ def _clamp(layer: Linear) -> int:
 
 
 def _expert_tiling(tokens: int, target: Target) -> Tiling:
-    """Together, the chosen experts are a tall layer."""
+    """Together, the chosen experts are a tall layer. Single tokens need many blocks at once."""
+    if tokens == 1:
+        return Tiling(1, 32, 4, 256, 3)
     return _choose_tiling(tokens, _ROW_LIMITS[-1] + 1, target.max_shared_bytes)
 
 

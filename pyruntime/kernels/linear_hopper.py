@@ -144,7 +144,7 @@ def _choose_tiling(
 
 def _expert_tiling(tokens: int) -> Tiling:
     """Two blocks share a multiprocessor, since an expert's rows are short."""
-    capacity, rows = 64 * ceil_div(tokens, 64), 128
+    capacity, rows = 64 if tokens <= 64 else 128, 128
     return Tiling(capacity, rows, 1, 1, _RING_BYTES // (2 * (rows + capacity) * _SLAB_ROW_BYTES))
 
 

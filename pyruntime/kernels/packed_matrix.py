@@ -18,9 +18,8 @@ def is_regular(matrix: PackedMatrix) -> bool:
     """Whether the fused products can read it. Any other is unpacked for each product."""
     size, columns = matrix.group_size, matrix.shape[1]
     has_regular_groups = size >= columns or (size >= 16 and size.bit_count() == 1)
-    return (
-        has_regular_groups and columns * code_bits(matrix) % 128 == 0 and matrix.codes.size < 2**32
-    )
+    is_indexable = matrix.codes.size < 2**32 and matrix.scales.size < 2**31
+    return has_regular_groups and columns * code_bits(matrix) % 128 == 0 and is_indexable
 
 
 def matrix_type(matrix: PackedMatrix) -> str:

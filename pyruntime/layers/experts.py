@@ -1,5 +1,6 @@
 """A mixture of experts: a router sends each token to a few of many gated MLPs."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,6 +13,7 @@ from pyruntime.errors import InvalidArgument
 from pyruntime.kernels import experts as experts_kernel
 from pyruntime.kernels import route
 from pyruntime.kernels.arguments import ClampedGlu, ExpertMlps, Linear, Norm, Routing
+from pyruntime.kernels.linear import folds
 from pyruntime.kernels.loader import KernelSpec, current_target
 from pyruntime.layers.block import check_gpu_sizes
 from pyruntime.layers.linears import joined_linear
@@ -71,13 +73,26 @@ class Experts:
         )
 
     def __call__(self, step: Step, layer: int, hidden: Array, residual: Array | None) -> Array:
-        backend = step.backend
-        x = backend.normalize(hidden, self.norm)
-        logits = backend.linear(hidden if self.router.norm else x, self.router)
+        backend, own, x = step.backend, self._with_folded_norm, hidden
+        if own is None or len(hidden) > experts_kernel.UNSORTED_TOKENS:
+            own, x = self, backend.normalize(hidden, self.norm)
+        logits = backend.linear(hidden if own.router.norm else x, own.router)
         chosen, weights = backend.route(logits, self.routing, step.caches[layer].batch.rows)
         if self.shared:
             residual = self.shared(step, layer, x, residual)
-        return backend.mix_experts(x, self.mlps, chosen, weights, residual)
+        return backend.mix_experts(x, own.mlps, chosen, weights, residual, self.shared is not None)
+
+    @functools.cached_property
+    def _with_folded_norm(self) -> Self | None:
+        """For a token or two, a kernel less is worth applying the norm in each first product."""
+        if not folds(self.norm) or self.shared:  # which may overwrite the input, as its residual
+            return None
+
+        def normed(linear: Linear) -> Linear:
+            return replace(linear, norm=linear.norm or self.norm)
+
+        mlps = replace(self.mlps, up=normed(self.mlps.up))
+        return replace(self, router=normed(self.router), mlps=mlps)
 
     @property
     def activation_width(self) -> int:
@@ -97,10 +112,12 @@ class Experts:
                 raise InvalidArgument(f"model: the GPU takes at most {most} {what}, got {count}")
 
     def kernels(self, backend: Backend) -> list[KernelSpec]:
+        own = self._with_folded_norm or self
         return [
             *backend.linear_kernels(self.router),
+            *backend.linear_kernels(own.router),
             *route.specs(self.mlps.count, self.routing),
-            *experts_kernel.specs(self.mlps, current_target()),
+            *experts_kernel.specs(own.mlps, current_target()),
             *(self.shared.kernels(backend) if self.shared else ()),
         ]
 

@@ -5,6 +5,7 @@ import numpy as np
 from pyruntime.dtypes import FLOAT32
 from pyruntime.kernels.arguments import NO_EXPERT, ExpertMlps, Linear, Routing
 from pyruntime.reference.linear import activate
+from pyruntime.reference.norm import normalize
 from pyruntime.reference.packed import multiply
 
 
@@ -19,11 +20,10 @@ def route(logits: np.ndarray, routing: Routing, rows: np.ndarray) -> tuple[np.nd
         scores = 1 / (1 + np.exp(-logits))
         merits, counted = scores + routing.selection_bias, 2
 
-    by_group = merits.reshape(len(logits), routing.groups, -1).copy()
+    by_group = merits.reshape(len(logits), routing.groups, -1)
     group_merits = np.sort(by_group)[..., -counted:].sum(-1)
-    losers = _best_first(group_merits)[:, routing.kept_groups :]
-    np.put_along_axis(by_group, losers[..., None], -np.inf, axis=1)
-    chosen = _best_first(by_group.reshape(logits.shape))[:, : routing.top_k]
+    has_lost = _best_first(group_merits).argsort() >= routing.kept_groups
+    chosen = np.lexsort((-merits, has_lost.repeat(by_group.shape[2], axis=1)))[:, : routing.top_k]
 
     weights = np.take_along_axis(scores, chosen, axis=1)
     if routing.renormalize:
@@ -41,7 +41,10 @@ def mix_experts(
     chosen: np.ndarray,
     weights: np.ndarray,
     residual: np.ndarray | None = None,
+    routed_earlier: bool = False,
 ) -> np.ndarray:
+    if mlps.up.norm:
+        x = normalize(x, mlps.up.norm)
     total = np.zeros(x.shape, FLOAT32)
     for expert in np.unique(chosen[chosen != NO_EXPERT]).tolist():
         tokens, slots = np.nonzero(chosen == expert)

@@ -7,11 +7,11 @@ import pytest
 
 from pyruntime.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32
 from pyruntime.kernels import experts, route
-from pyruntime.kernels.arguments import NO_EXPERT, ClampedGlu, ExpertMlps, Linear, Routing
+from pyruntime.kernels.arguments import NO_EXPERT, ClampedGlu, ExpertMlps, Linear, Norm, Routing
 from pyruntime.kernels.packed import Fp8Matrix, Stack
 from pyruntime.memory.cuda import cupy
 from pyruntime.reference import experts as twin
-from tests.kernels.test_linear import normal
+from tests.kernels.test_linear import normal, on_gpu
 from tests.kernels.test_packed_linear import matrix_to_gpu, small_matrix
 from tests.support import HALF_TYPES, TOLERANCE, assert_close, poison_pool, to_gpu, to_host
 
@@ -75,11 +75,11 @@ def make_mlps(dtype, hidden, width, form=None, clamped=False, count=COUNT):
 
 
 def mlps_to_gpu(mlps):
-    up, down = (
-        dataclasses.replace(each, weight=matrix_to_gpu(each.weight), bias=to_gpu(each.bias))
-        for each in (mlps.up, mlps.down)
-    )
-    return ExpertMlps(up, down, mlps.count)
+    def moved(layer):
+        vectors = on_gpu(dataclasses.replace(layer, weight=None))
+        return dataclasses.replace(vectors, weight=matrix_to_gpu(layer.weight))
+
+    return ExpertMlps(moved(mlps.up), moved(mlps.down), mlps.count)
 
 
 def make_inputs(mlps, tokens, top_k=TOP_K, alike=False):
@@ -96,18 +96,18 @@ def make_inputs(mlps, tokens, top_k=TOP_K, alike=False):
     return x, chosen, weights, residual if tokens % 3 else None
 
 
-def mix_on_gpu(on_gpu, x, *others):
+def mix_on_gpu(gpu_mlps, x, *others):
     x, others = to_gpu(x), [to_gpu(each) for each in others]
     with poison_pool():
-        return experts.mix_experts(x, on_gpu, *others).get()
+        return experts.mix_experts(x, gpu_mlps, *others).get()
 
 
 def check(mlps, token_counts=TOKENS, **routing):
-    on_gpu = mlps_to_gpu(mlps)
+    gpu_mlps = mlps_to_gpu(mlps)
     for tokens in token_counts:
         x, *others = make_inputs(mlps, tokens, **routing)
         expected = twin.mix_experts(x, mlps, *others)
-        assert_close(mix_on_gpu(on_gpu, x, *others), expected, TOLERANCE[x.dtype])
+        assert_close(mix_on_gpu(gpu_mlps, x, *others), expected, TOLERANCE[x.dtype])
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
@@ -137,6 +137,14 @@ def test_without_hoppers_instructions(portable, form):
     check(make_mlps(BFLOAT16, 192, 64, form, clamped=True), (1, 16, 150))
 
 
+@pytest.mark.parametrize("form", [None, ("mxfp4", 32)], ids=str)
+def test_a_folded_norm_and_the_largest_tiles(form):
+    mlps = make_mlps(BFLOAT16, 64, 64, form, count=3)
+    check(mlps, (600,), top_k=2)
+    norm = Norm(normal(np.random.default_rng(0), BFLOAT16, 64), 1e-5)
+    check(dataclasses.replace(mlps, up=dataclasses.replace(mlps.up, norm=norm)), (1, 2), top_k=2)
+
+
 def test_all_tokens_on_one_expert():
     check(make_mlps(BFLOAT16, 192, 64), (9, 40, 300), top_k=1, alike=True)
 
@@ -154,11 +162,11 @@ def test_formats_that_mix_or_suit_no_packed_kernel_are_widened():
 @pytest.mark.parametrize("tokens", [2, 8, 150])
 def test_nan_in_padding_and_the_order_of_rows_change_no_bit(tokens):
     mlps = make_mlps(BFLOAT16, 192, 64)
-    on_gpu, (x, chosen, weights, _) = mlps_to_gpu(mlps), make_inputs(mlps, tokens)
-    expected = mix_on_gpu(on_gpu, x, chosen, weights)
+    gpu_mlps, (x, chosen, weights, _) = mlps_to_gpu(mlps), make_inputs(mlps, tokens)
+    expected = mix_on_gpu(gpu_mlps, x, chosen, weights)
     x[chosen[:, 0] == NO_EXPERT] = np.nan
-    assert_close(mix_on_gpu(on_gpu, x[::-1], chosen[::-1], weights[::-1])[::-1], expected, 0)
-    assert not mix_on_gpu(on_gpu, x, np.full_like(chosen, NO_EXPERT), weights).any()
+    assert_close(mix_on_gpu(gpu_mlps, x[::-1], chosen[::-1], weights[::-1])[::-1], expected, 0)
+    assert not mix_on_gpu(gpu_mlps, x, np.full_like(chosen, NO_EXPERT), weights).any()
 
 
 @pytest.mark.parametrize("tokens", [1, 200])

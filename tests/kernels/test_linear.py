@@ -139,7 +139,12 @@ class TestHoppersKernel:
 
     @pytest.mark.parametrize("name", LAYERS)
     def test_every_layer(self, name):
-        check_cuda_linear(name, BFLOAT16, (1, 33, 63, 64, 65, 128), (64, 576, 4160))
+        beyond = (65, 128) if LAYERS[name].get("gated") else ()
+        check_cuda_linear(name, BFLOAT16, (1, 33, 63, 64, *beyond), (64, 576, 4160))
+
+    @pytest.mark.parametrize("name", [name for name in LAYERS if not LAYERS[name].get("gated")])
+    def test_more_tokens_through_cublas(self, name):
+        check_cuda_linear(name, BFLOAT16, (65, 128), (64, 576, 4160))
 
     @pytest.mark.parametrize("multiprocessors", [1, 2, 4])
     @pytest.mark.parametrize("name", ["qkv", "gated"])

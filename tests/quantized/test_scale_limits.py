@@ -43,8 +43,8 @@ def loads_as(dtype, folder, **settings):
         ("block-fp8", "weight_scale_inv", FLOAT16, 146, 147, "bfloat16"),
         ("block-fp8", "weight_scale_inv", FLOAT16, 146, 256, "float32"),
         ("block-fp8", "weight_scale_inv", BFLOAT16, 255, 255.5, "float32"),
-        ("compressed-mxfp4", "weight_scale", FLOAT16, 127 + 13, 127 + 14, "bfloat16"),
-        ("compressed-mxfp4", "weight_scale", BFLOAT16, 127 + 125, 127 + 126, "float32"),
+        ("compressed-mxfp4", "weight_scale", FLOAT16, 127 + 13, 127 + 14, "float32"),
+        ("compressed-mxfp4", "weight_scale", BFLOAT16, 127 + 10, 127 + 11, "float32"),
     ],
     ids=str,
 )

@@ -14,7 +14,7 @@ from pyruntime.kernels.packed_matrix import is_regular
 # they raise it (by UNIT, or for FP8 by E4M3_BIAS_FACTOR), or its product with the largest code.
 _MULTIPLES = {
     FLOAT16: {"fp8": 448.0, "integer": 2.0**9, "e2m1": 6.0},
-    BFLOAT16: {"fp8": 2.0**120, "integer": 2.0**6, "e2m1": 6.0},
+    BFLOAT16: {"fp8": 2.0**120, "integer": 2.0**6, "e2m1": 2.0**117},
 }
 
 
