@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -70,6 +71,14 @@ def hub_model():
         return Path(snapshot_download(repo, allow_patterns=list(patterns)))
 
     return find
+
+
+@pytest.fixture
+def collector_off():
+    """For tests that look for pauses: a full collection stops this process for about a second."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

@@ -159,7 +159,7 @@ def test_a_body_that_never_comes_times_out(cramped):
     assert cramped.call(COMPLETIONS, b"{", {**BEARER, "Content-Length": "9"})[0] == 408
 
 
-def test_hard_requests_neither_harm_nor_delay_a_stream(scripted):
+def test_hard_requests_neither_harm_nor_delay_a_stream(scripted, collector_off):
     def chat(**fields):
         return {"messages": said("@hello"), "stream": True, **fields}
 

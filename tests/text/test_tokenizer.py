@@ -135,7 +135,7 @@ def test_the_end_tokens_of_the_files_join_the_models(folder):
 
 
 @pytest.mark.parametrize("as_chat", [False, True])
-def test_other_threads_run_while_a_long_text_is_encoded(byte_level, as_chat):
+def test_other_threads_run_while_a_long_text_is_encoded(byte_level, as_chat, collector_off):
     text = "The quick brown fox. " * 40_000
     messages = [{"role": "user", "content": text}]
     encode, prompt = (byte_level.encode_chat, messages) if as_chat else (byte_level.encode, text)
