@@ -17,6 +17,9 @@ from pyruntime.kernels.arguments import Shard
 
 T = TypeVar("T")
 
+# The fastest products take so many columns at a time. Only a tiny matrix is cut finer.
+SPLIT_MULTIPLE = 64
+
 
 @dataclass(frozen=True)
 class Part:
@@ -51,7 +54,7 @@ class Weight:
 
     parts: tuple[Part, ...]
     split: Split = Split.ALL
-    split_multiple: int = 8
+    split_multiple: int = SPLIT_MULTIPLE
     float32: bool = False  # whatever the model's type, which would round it too coarsely
 
     @classmethod
@@ -89,8 +92,8 @@ class Constant:
 
 
 def shard_range(size: int, shard: Shard, multiple: int = 8) -> range:
-    """A rank's run of `size` items. Runs start at multiples of `multiple` if each can have one."""
-    step = multiple if size >= multiple * shard.size else 1
+    """A rank's run of `size` items. It starts at a multiple of `multiple`, or else of 8."""
+    step = next((step for step in (multiple, 8) if size >= step * shard.size), 1)
     start, stop = (
         size // step * rank // shard.size * step for rank in (shard.rank, shard.rank + 1)
     )

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from pyruntime.checkpoints.weights import Part, Split, Weight
+from pyruntime.checkpoints.weights import SPLIT_MULTIPLE, Part, Split, Weight
 from pyruntime.kernels.arguments import Linear
 
 
@@ -35,7 +35,7 @@ def output_linear(
     bias: bool,
     transposed: bool,
     scale: float,
-    split_multiple: int = 8,
+    split_multiple: int = SPLIT_MULTIPLE,
 ) -> Linear:
     """Each rank takes a run of its inputs, and the ranks' outputs are summed."""
     matrix = Part(f"{module}.weight", shape, tuple(map(range, shape)), transposed)

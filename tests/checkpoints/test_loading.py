@@ -198,6 +198,16 @@ def test_shard_ranges_cover_everything_evenly(size, ranks):
     assert size < 8 * ranks or all(run.start % 8 == 0 for run in runs)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "ranks", "widths"), [("gpt_oss", 4, {704, 768}), ("llama", 3, {3648, 3712})]
+)
+def test_ranks_get_widths_that_suit_the_fastest_products(model_type, ranks, widths):
+    config = {"model_type": model_type, "num_hidden_layers": 1, "num_local_experts": 4}
+    layer = read_architecture(config).model.blocks[0].feed_forward
+    shares = [on_rank(getattr(layer, "mlps", layer), Shard(rank, ranks)) for rank in range(ranks)]
+    assert {share.down.weight.shape[1] for share in shares} == widths
+
+
 def test_the_file_does_not_stay_in_memory(tmp_path):
     tiny.save_tiny("llama", tmp_path, vocab_size=100_000)
     path = tmp_path / "model.safetensors"
