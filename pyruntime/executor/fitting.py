@@ -35,4 +35,4 @@ def _quantization_that_fits(model: Model, dtype: np.dtype, room: int) -> list[st
         sources = random_sources(model, Quantization(ON_LOAD, (scheme,)), prefix="")
         if (size := model_bytes(plan_packed(model, sources), dtype)) <= room:
             return [f'With quantization="{name}" on the cuda back end the weights take {size:,}']
-    return []
+    return [f'Even with quantization="{name}" they would take {size:,}']
