@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS<TOKENS, ROWS>) __cluster_dims__(
                   const __grid_constant__ TensorMap weight_map,
                   const __grid_constant__ TensorMap input_map, ExpertTiles tiles) {
   const ExpertTile tile = tiles.own<EXPERTS>(tokens);
-  if (EXPERTS && tile.tokens == 0) return;
+  if (EXPERTS && tile.tokens <= blockIdx.x / SPLITS * TOKENS) return;  // a tile may be two blocks
   rest.move_to(tile);
   const PlainWeights<T, ROWS, DEPTH> weights{weight_map, tile.expert * (rest.gated ? 2 : 1)};
   multiply_tile<T, TOKENS, ROWS, SPLITS, DEPTH, STAGES>(rest, scale, tile, slabs, input_map,

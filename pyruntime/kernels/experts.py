@@ -63,13 +63,13 @@ def mix_experts(
     """
     (tokens, features), slots, target = x.shape, chosen.shape[1], current_target()
     # Both are widened here, so that `down` is final before it is read early.
-    up, down = (_readable(layer, mlps.count) for layer in (mlps.up, mlps.down))
+    (up, widened_up), (down, widened_down) = (
+        _readable(layer, mlps.count) for layer in (mlps.up, mlps.down)
+    )
     grid = (tokens, ceil_div(features, 8 * _THREADS))
     if tokens <= UNSORTED_TOKENS:
         rows, places = x, None
-        is_final = routed_earlier and not any(
-            _is_widened(each, mlps.count) for each in (mlps.up, mlps.down)
-        )
+        is_final = routed_earlier and not (widened_up or widened_down)
         up_tiles = ExpertTiles(mlps.count, chosen.size, 1, (chosen, None, slots, is_final))
         down_tiles = up_tiles._replace(struct=(chosen, None, 1, True))
     else:
@@ -114,10 +114,11 @@ def _launcher(mlps: ExpertMlps, layer: Linear, tokens: int, target: Target) -> M
     return _launchers(mlps, target)[tokens][isinstance(layer.weight, PackedMatrix)]
 
 
-def _readable(layer: Linear, count: int) -> Linear:
-    if _is_widened(layer, count):
+def _readable(layer: Linear, count: int) -> tuple[Linear, bool]:
+    """Its first expert, and whether all were widened for that."""
+    if is_widened := _is_widened(layer, count):
         layer = replace(layer, weight=widened(layer.weight))
-    return _first_expert(layer, count)
+    return _first_expert(layer, count), is_widened
 
 
 def _is_widened(layer: Linear, count: int) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from pyruntime import LLM, InvalidArgument
 from pyruntime.models.stored_model import StoredModel
-from tests.generating import SMALL, assert_logits_equal, respond
+from tests.generating import BACKENDS, SMALL, assert_logits_equal, respond
 from tests.quantized.files import TOKENS, logits_of, read_tensors, saved_with
 from tests.tiny import EXPERT_FAMILIES
 
@@ -20,13 +20,17 @@ def transposed(tensors):
     return {name: each.mT if name.endswith("_proj") else each for name, each in tensors.items()}
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", EXPERT_FAMILIES)
-def test_stacks_in_either_orientation_equal_what_transformers_saves(tiny, tmp_path, family):
+def test_stacks_in_either_orientation_equal_what_transformers_saves(
+    tiny, tmp_path, family, backend
+):
     folder, model = tiny(family)
-    expected, stacks = logits_of(folder), model.state_dict()
+    expected, stacks = logits_of(folder, backend=backend), model.state_dict()
     assert any(name.endswith("experts.gate_up_proj") for name in stacks)
     for tensors in (stacks, transposed(stacks)):
-        assert np.array_equal(logits_of(saved_with(tensors, folder, tmp_path)), expected)
+        logits = logits_of(saved_with(tensors, folder, tmp_path), backend=backend)
+        assert np.array_equal(logits, expected)
 
 
 def test_a_missing_expert_is_named(tiny, tmp_path):

@@ -140,7 +140,7 @@ def test_without_hoppers_instructions(portable, form):
 @pytest.mark.parametrize("form", [None, ("mxfp4", 32)], ids=str)
 def test_a_folded_norm_and_the_largest_tiles(form):
     mlps = make_mlps(BFLOAT16, 64, 64, form, count=3)
-    check(mlps, (600,), top_k=2)
+    check(mlps, (600, 700), top_k=2)  # an expert's last tile is nearly full, or nearly empty
     norm = Norm(normal(np.random.default_rng(0), BFLOAT16, 64), 1e-5)
     check(dataclasses.replace(mlps, up=dataclasses.replace(mlps.up, norm=norm)), (1, 2), top_k=2)
 

@@ -21,6 +21,7 @@ from tests.generating import (
 )
 from tests.models.test_cpu_families import save_adapter
 from tests.parallel.test_helix import mixed_requests, serve
+from tests.quantized.test_experts import mxfp4_reference
 from tests.support import assert_close, relative_error
 from tests.tiny import EXPERT_FAMILIES, make_config
 
@@ -78,12 +79,13 @@ def test_chunks_cached_prefixes_beams_drafts_and_adapters(routed, tmp_path, fami
         assert executor.statistics().cached_tokens == 96 + 144
 
 
+@pytest.mark.parametrize("fields", [LOGITS, WANTED], ids=["all logits", "generated logits"])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_long_prompt_between_short_ones(routed, backend):
+def test_a_long_prompt_between_short_ones(routed, backend, fields):
     folder, model = routed("deepseek-v3", max_position_embeddings=4096, **WIDE_HEADS)
     prompts = [random_prompt(length) for length in (20, 2800, 30)]
     with Executor(folder, backend, dtype_of(backend), **LONG_STEPS) as executor:
-        handles = [executor.submit(make_request(prompt, 9, **LOGITS)) for prompt in prompts]
+        handles = [executor.submit(make_request(prompt, 9, **fields)) for prompt in prompts]
         for prompt, handle in zip(prompts, handles, strict=True):
             assert_response_equals(handle.result(), model, prompt, dtype_of(backend))
 
@@ -119,7 +121,12 @@ def test_two_ranks(routed, tmp_path, backend):
     settings = {"backend": backend, "dtype": dtype_of(backend), **LONG_STEPS}
     deepseek = routed("deepseek-v3", max_position_embeddings=4096, **WIDE_HEADS)
     long = make_request(random_prompt(1700), 2, **LOGITS)
-    cases = [(routed("gpt-oss"), mixed_requests(6)), (deepseek, [*mixed_requests(6), long])]
+    packed = tmp_path / "mxfp4"
+    cases = [
+        (routed("gpt-oss"), mixed_requests(6)),
+        ((packed, mxfp4_reference(packed, clear_routing=True)), mixed_requests(6)),
+        (deepseek, [*mixed_requests(6), long]),
+    ]
     tasks = [(folder, settings, [wave]) for (folder, _), wave in cases]
     for ((_, model), wave), (responses, _) in zip(cases, serve(2, tasks, tmp_path), strict=True):
         for request, response in zip(wave, responses, strict=True):

@@ -70,8 +70,8 @@ def packed_model(folder, quantization=None, random=False, device=None, shard=Non
         return load_packed(plan_packed(declared, stored.packed_sources(random)), device, dtype)
 
 
-def logits_of(folder, prompt=TOKENS, **settings):
-    with Executor(folder, "cpu", **SMALL, **settings) as executor:
+def logits_of(folder, prompt=TOKENS, backend="cpu", **settings):
+    with Executor(folder, backend, **SMALL, **settings) as executor:
         return respond(executor, prompt, 1, return_context_logits=True).context_logits
 
 
