@@ -15,7 +15,6 @@ from pyruntime.kernels.paged_cache import cache_type
 _DECODE_STAGES = 3
 _HOPPER_BARRIER_BYTES = 1024
 _LATENT_STATIC_BYTES, _LATENT_SWAP_BYTES = 5 << 10, 11 << 10
-_LATENT_QUERIES = 16  # of the portable kernel, which reads the cache again for any further heads
 
 
 class Heads(NamedTuple):
@@ -54,8 +53,8 @@ def narrows_values(key_size: int, value_size: int, target: Target) -> bool:
 def for_singles(heads: Heads, target: Target) -> Launch:
     if not heads.is_latent:
         return _decode(heads, target)
-    many = heads.queries > _LATENT_QUERIES and _latent_suits_hopper(heads, target)
-    return (_latent_hopper if many else _latent)(heads, target)
+    # Hopper's reads the cache faster, even where 16 heads leave most of its 64 rows empty.
+    return (_latent_hopper if _latent_suits_hopper(heads, target) else _latent)(heads, target)
 
 
 @functools.cache
@@ -116,7 +115,7 @@ def _latent(heads: Heads, target: Target) -> Launch:
     neighbours = min(target.max_shared_bytes // (ring_bytes + _LATENT_STATIC_BYTES), 3)
     blocks = target.multiprocessors * neighbours
     sharing = Sharing(blocks, 1, least_rounds=2, ample_rounds=128, turns=2, rounds_down=True)
-    return Launch(kernel, 128, ring_bytes, _LATENT_QUERIES, sharing, Inputs.POINTER_AND_EARLY_PLAN)
+    return Launch(kernel, 128, ring_bytes, 16, sharing, Inputs.POINTER_AND_EARLY_PLAN)
 
 
 def _latent_suits_hopper(heads: Heads, target: Target) -> bool:

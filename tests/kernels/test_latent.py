@@ -102,6 +102,9 @@ class TestAttention:
     def test_without_hoppers_instructions(self, is_prefill, portable):
         contexts = latent_contexts(SINGLES, 40, 576, BFLOAT16, is_prefill=is_prefill)
         check_kernel(contexts, value_size=512)
+        self.test_many_pages_in_more_tasks_than_blocks(is_prefill)
+        for scales in (None, SCALES):
+            self.test_a_shard_a_window_padding_and_pages_outside_the_pool(is_prefill, scales)
 
 
 @pytest.mark.parametrize("first_entry", [0, 9])
