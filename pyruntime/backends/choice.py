@@ -11,7 +11,7 @@ from pyruntime.backends.cuda import CudaBackend
 from pyruntime.backends.tensorrt import TensorRtBackend
 from pyruntime.dtypes import BFLOAT16, FLOAT16, FLOAT32, dtype_name
 from pyruntime.errors import InvalidArgument
-from pyruntime.memory.cuda import gpu_present
+from pyruntime.memory.cuda import start_gpu
 from pyruntime.memory.device import CudaDevice, HostDevice
 
 logger = logging.getLogger("pyruntime")
@@ -23,9 +23,10 @@ DTYPES = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32)}
 def resolve_name(name: str, quiet: bool = False) -> str:
     if name not in BACKENDS:
         raise InvalidArgument(f"backend: expected one of {', '.join(BACKENDS)}, got {name!r}")
+    has_gpu = name != "cpu" and start_gpu()
     if name != "auto":
         return name
-    if gpu_present():
+    if has_gpu:
         return "cuda"
     if not quiet:
         logger.warning("No NVIDIA GPU was found, so the cpu back end is used.")

@@ -6,6 +6,7 @@ A model is a tree of frozen dataclasses and tuples. As declared, its leaves are 
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -144,6 +145,12 @@ def replace_all(tree: Any, kind: type[T], replacement: Callable[[T], Any]) -> An
 def _children(node: Any) -> dict[Any, Any]:
     if isinstance(node, tuple):
         return dict(enumerate(node))
-    if isinstance(node, Weight | Constant) or not dataclasses.is_dataclass(node):
-        return {}
-    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    kind: type = type(node)
+    return {name: getattr(node, name) for name in _branches(kind)}
+
+
+@functools.cache
+def _branches(kind: type) -> tuple[str, ...]:
+    if issubclass(kind, Weight | Constant) or not dataclasses.is_dataclass(kind):
+        return ()
+    return tuple(field.name for field in dataclasses.fields(kind))

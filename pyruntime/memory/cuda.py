@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import threading
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,24 @@ def gpu_present() -> bool:
     return driver_version() is not None
 
 
+def start_gpu() -> bool:
+    """Like `gpu_present`, but imports CuPy while the driver starts, since both are slow."""
+    try:
+        driver_library()
+    except OSError:
+        return False
+    starting = threading.Thread(target=driver_version, name="pyruntime driver")
+    starting.start()
+    try:
+        _import("cupy")
+    except PyruntimeError:
+        if gpu_present():
+            raise
+    finally:
+        starting.join()
+    return gpu_present()
+
+
 def cuda_major() -> int:
     """The CUDA release whose extras fit: that of the installed CuPy, else the driver's."""
     from importlib import metadata  # slow to import
@@ -56,6 +75,10 @@ def require_gpu() -> None:
 def import_gpu_module(name: str) -> ModuleType:
     """Import a module that the CUDA extras bring, or say how to get it."""
     require_gpu()
+    return _import(name)
+
+
+def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:

@@ -53,6 +53,19 @@ def test_a_cache_that_cannot_be_made_is_named():
     assert "point CUPY_CACHE_DIR elsewhere" in last_line(start("/proc/cache"))
 
 
+@pytest.mark.parametrize(
+    ("visible", "outcome"), [("0", "cupy cannot be imported"), ("", "chose cpu")]
+)
+def test_without_cupy_auto_falls_back_only_if_there_is_no_gpu(tmp_path, visible, outcome):
+    program = f"""
+import os, sys
+sys.modules["cupy"], os.environ["CUDA_VISIBLE_DEVICES"] = None, {visible!r}
+from pyruntime.backends.choice import resolve_name
+sys.exit("chose " + resolve_name("auto"))
+"""
+    assert outcome in last_line(start(tmp_path, program))
+
+
 def test_without_cupy_the_error_has_the_install_command(tmp_path):
     line = last_line(start(tmp_path, "import sys; sys.modules['cupy'] = None"))
     assert "MissingDependency: cupy cannot be imported: run pip install '.[cuda1" in line
