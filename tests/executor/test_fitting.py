@@ -15,7 +15,11 @@ LLAMA_7B = read_architecture({"model_type": "llama"}).model
     [
         (12 * GB, r'room for 10,000,000,000\. With quantization="fp8" .* take 7,00\d,\d{3},\d{3}$'),
         (6 * GB, r'room for 4,000,000,000\. With quantization="int4" .* take 3,9\d\d,\d{3},\d{3}$'),
-        (3 * GB, r'232 bytes, and there is room for 1,000,000,000\. Even .*"int4" .* 3,9[\d,]+$'),
+        (
+            3 * GB,
+            r"The weights take 13,476,831,232 bytes, and there is room for 1,000,000,000\. "
+            r'Even with quantization="int4" they would take 3,9\d\d,\d{3},\d{3}$',
+        ),
         (1 * GB, r"1,000,000,000 are free\. The weights take 13,476,831,232 bytes$"),
         (14 * GB, r'12,000,000,000\. A lower kv_cache_bytes, .* room\. With quantization="fp8"'),
     ],
